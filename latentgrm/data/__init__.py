@@ -1,0 +1,1 @@
+"""Records, files, the prompt, the structure of traces, and the generated task."""

@@ -1,0 +1,116 @@
+"""A generated judging task whose criteria can be checked exactly, in OpenRubrics' columns.
+
+A rubric asks for three properties of an object. The hard rule decides if only one response keeps it;
+otherwise the response that meets more principles wins. Both responses name the same number of properties
+and either side wins as often, so neither length nor position gives the answer away.
+"""
+
+import random
+from collections.abc import Iterator
+
+PROPERTIES = {
+    "color": ("red", "blue", "green", "white"),
+    "size": ("tiny", "small", "large", "huge"),
+    "shape": ("round", "square", "oval", "flat"),
+    "material": ("wooden", "metal", "glass", "plastic"),
+    "style": ("modern", "rustic", "classic", "plain"),
+}
+TEMPLATE = "{instruction}\nRubric:\n{rubric}\nResponse A:\n{response_a}\nResponse B:\n{response_b}"
+"""A prompt short enough for a tiny model."""
+
+_OBJECTS = (
+    "lamp",
+    "table",
+    "clock",
+    "vase",
+    "mirror",
+    "tray",
+    "bowl",
+    "box",
+    "stool",
+    "shelf",
+    "frame",
+    "pot",
+)
+_PLACES = ("kitchen", "hall", "attic", "garden", "office", "porch", "cellar", "studio", "library", "garage")
+_VERBS = ("Suggest", "Describe", "Choose", "Recommend", "Propose")
+_TAGS = ("[Hard Rule]", "[Principle]", "[Principle]")
+
+Requirements = list[tuple[str, str]]
+Description = dict[str, str]
+
+
+def generate_records(count: int, seed: int) -> Iterator[dict[str, str]]:
+    """Labelled records with traces. `difficulty` is easy (the hard rule decides), medium or hard."""
+    rng = random.Random(seed)
+    for _ in range(count):
+        requirements = [(name, rng.choice(PROPERTIES[name])) for name in rng.sample(list(PROPERTIES), 3)]
+        while True:
+            a, b = _describe(requirements, rng), _describe(requirements, rng)
+            score_a, score_b = _score(requirements, a), _score(requirements, b)
+            if score_a != score_b:
+                break
+        winner = "A" if score_a > score_b else "B"
+        by_hard_rule = score_a[0] != score_b[0]
+        yield {
+            "instruction": f"{rng.choice(_VERBS)} a {rng.choice(_OBJECTS)} for the {rng.choice(_PLACES)}.",
+            "rubric": "\n".join(
+                f"{number}. The {name} must be {value}. {tag}"
+                for number, ((name, value), tag) in enumerate(zip(requirements, _TAGS, strict=True), 1)
+            ),
+            "response_a": _response(a),
+            "response_b": _response(b),
+            "judge": _trace(requirements, a, b, winner, by_hard_rule),
+            "winner": winner,
+            "difficulty": "easy"
+            if by_hard_rule
+            else "medium"
+            if abs(score_a[1] - score_b[1]) > 1
+            else "hard",
+        }
+
+
+def _describe(requirements: Requirements, rng: random.Random) -> Description:
+    description = {
+        name: rng.choice(PROPERTIES[name]) for name in rng.sample(list(PROPERTIES), len(PROPERTIES))
+    }
+    for name, required in requirements:
+        others = [value for value in PROPERTIES[name] if value != required]
+        description[name] = required if rng.random() < 0.5 else rng.choice(others)
+    return description
+
+
+def _score(requirements: Requirements, description: Description) -> tuple[bool, int]:
+    hard_rule, *principles = (description[name] == required for name, required in requirements)
+    return hard_rule, sum(principles)
+
+
+def _response(description: Description) -> str:
+    *first, last = description.values()
+    return f"It is {', '.join(first)} and {last}."
+
+
+def _analysis(side: str, requirements: Requirements, description: Description) -> str:
+    lines = [f"**Response {side}:**"]
+    for number, ((name, required), tag) in enumerate(zip(requirements, _TAGS, strict=True), 1):
+        state = "Met" if description[name] == required else "Not Met"
+        lines.append(
+            f"- Criterion {number} {tag}: Justification: Its {name} is {description[name]} "
+            f"and must be {required}. {state}."
+        )
+    return "\n".join(lines)
+
+
+def _trace(
+    requirements: Requirements, a: Description, b: Description, winner: str, by_hard_rule: bool
+) -> str:
+    reason = "alone keeps the hard rule" if by_hard_rule else "meets more principles"
+    return (
+        "--- Compliance Check ---\n"
+        f"Identified Gatekeeper Criterion: The {requirements[0][0]} must be {requirements[0][1]}.\n\n"
+        "--- Analysis ---\n"
+        f"{_analysis('A', requirements, a)}\n\n{_analysis('B', requirements, b)}\n\n"
+        "--- Final Judgment ---\n"
+        f"Justification: Response {winner} {reason}.\n"
+        f"Winner: Response {winner}"
+    )

@@ -1,0 +1,1 @@
+"""`LatentJudge`: voting and ranking, written once over small backends."""

@@ -1,0 +1,96 @@
+"""`LatentJudge`: one interface over Transformers, vLLM and a server."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from os import PathLike
+from typing import Any, Literal, Protocol
+
+from latentgrm.data.records import parse_pair
+from latentgrm.judging.ranking import Tournament
+from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
+
+Row = Mapping[str, Any] | Pair
+
+
+class VerdictSource(Protocol):
+    def check(self, pair: Pair, options: JudgeOptions) -> None:
+        """Raise `InputError` if the pair is known to be unfit, without judging it."""
+
+    def decide(self, pairs: Sequence[Pair], options: JudgeOptions) -> list[Verdict]: ...
+
+    async def adecide(self, pairs: Sequence[Pair], options: JudgeOptions) -> list[Verdict]: ...
+
+
+class LatentJudge:
+    """Compares and ranks responses. Keywords of its methods are fields of `JudgeOptions`, for that call."""
+
+    def __init__(self, source: VerdictSource, options: JudgeOptions | None = None) -> None:
+        self.source = source
+        self.options = options or JudgeOptions()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | PathLike[str],
+        backend: Literal["transformers", "vllm"] = "transformers",
+        **kwargs: Any,
+    ) -> "LatentJudge":
+        """Open a judge's folder, its hub id or a server's URL.
+
+        Keywords that are fields of `JudgeOptions` become this judge's defaults. The rest go to the backend.
+        """
+        from latentgrm.judging.loading import open_source
+
+        names = {field.name for field in fields(JudgeOptions)} & set(kwargs)
+        options = JudgeOptions(**{name: kwargs.pop(name) for name in names})
+        return cls(open_source(str(model), backend, kwargs), options)
+
+    def compare(
+        self, instruction: str, response_a: str, response_b: str, rubric: str | None = None, **options: Any
+    ) -> Verdict:
+        return self.compare_many([Pair(instruction, response_a, response_b, rubric)], **options)[0]
+
+    def compare_many(self, records: Iterable[Row], **options: Any) -> list[Verdict]:
+        """Verdicts in input order. Every record is checked before any is judged."""
+        return self.source.decide(_parse_pairs(records), replace(self.options, **options))
+
+    def rank(
+        self,
+        instruction: str,
+        responses: Sequence[str],
+        rubric: str | None = None,
+        all_pairs: bool = False,
+        **options: Any,
+    ) -> list[float]:
+        """A score from 0 to 1 for each response, in input order. Higher is better."""
+        tournament = Tournament(instruction, responses, rubric, replace(self.options, **options), all_pairs)
+        return tournament.scores(self.compare_many(tournament.pairs, **options))
+
+    async def acompare(
+        self, instruction: str, response_a: str, response_b: str, rubric: str | None = None, **options: Any
+    ) -> Verdict:
+        return (await self.acompare_many([Pair(instruction, response_a, response_b, rubric)], **options))[0]
+
+    async def acompare_many(self, records: Iterable[Row], **options: Any) -> list[Verdict]:
+        return await self.source.adecide(_parse_pairs(records), replace(self.options, **options))
+
+    async def arank(
+        self,
+        instruction: str,
+        responses: Sequence[str],
+        rubric: str | None = None,
+        all_pairs: bool = False,
+        **options: Any,
+    ) -> list[float]:
+        tournament = Tournament(instruction, responses, rubric, replace(self.options, **options), all_pairs)
+        return tournament.scores(await self.acompare_many(tournament.pairs, **options))
+
+
+def _parse_pairs(records: Iterable[Row]) -> list[Pair]:
+    pairs = []
+    for index, record in enumerate(records):
+        try:
+            pairs.append(parse_pair(record))
+        except InputError as error:
+            raise InputError(f"pair {index}: {error}") from None
+    return pairs

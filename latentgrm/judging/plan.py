@@ -1,0 +1,84 @@
+"""The contract between voting, which decides what to run, and a backend, which decides how."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from latentgrm.latent import Trajectory
+
+T = TypeVar("T")
+Prompt = tuple[int, ...]
+"""Token ids, through the start marker."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutRequest:
+    """Think after `prompt` until `should_stop`, feed the closing tokens, and read the labels."""
+
+    prompt: Prompt
+    max_steps: int
+    min_steps: int = 0
+    noise_scale: float = 0.0
+    noise_key: int = 0
+    prefix: Trajectory | None = None
+    """Latents fed as they are before thinking goes on. They count as steps, `max_steps` at most."""
+
+
+@dataclass(frozen=True)
+class Rollout:
+    trajectory: Trajectory
+    """On the CPU, the request's prefix included."""
+    log_odds: float
+    """In favour of the response shown first."""
+    ended: bool
+    """Whether the judge wanted to stop where it did. False if it was closed at `max_steps` against its will."""
+
+
+@dataclass(frozen=True)
+class Plan(Generic[T]):
+    """The work for one result: rounds of rollouts, each round chosen from the outcome of those before."""
+
+    prompts: tuple[Prompt, ...]
+    """Every prompt that a round may use, so that a backend can read each once and keep it."""
+    width: int
+    """The most rollouts that one round asks of one prompt."""
+    max_steps: int
+    """The most steps of any rollout."""
+    rounds: Generator[list[RolloutRequest], list[Rollout], T]
+
+
+class Backend(Protocol):
+    def run(self, plans: Sequence[Plan[T]]) -> list[T]:
+        """Carry out the plans, and return their results in order."""
+
+
+def single_round(requests: list[RolloutRequest]) -> Plan[list[Rollout]]:
+    """A plan that runs the given rollouts and returns them."""
+
+    def rounds() -> Generator[list[RolloutRequest], list[Rollout], list[Rollout]]:
+        return (yield requests)
+
+    prompts = [request.prompt for request in requests]
+    width = max(map(prompts.count, prompts))
+    return Plan(
+        tuple(dict.fromkeys(prompts)), width, max(request.max_steps for request in requests), rounds()
+    )
+
+
+def run_in_rounds(plans: Sequence[Plan[T]], roll: Callable[[list[RolloutRequest]], list[Rollout]]) -> list[T]:
+    """Advance all plans together, with one call of `roll` a round for those that are not finished."""
+    results: dict[int, T] = {}
+    outcomes: dict[int, list[Rollout] | None] = dict.fromkeys(range(len(plans)))
+    while outcomes:
+        asked = {}
+        for index, outcome in outcomes.items():
+            rounds = plans[index].rounds
+            try:
+                asked[index] = next(rounds) if outcome is None else rounds.send(outcome)
+            except StopIteration as finished:
+                results[index] = finished.value
+        rollouts = iter(
+            roll([request for requests in asked.values() for request in requests]) if asked else []
+        )
+        outcomes = {index: [next(rollouts) for _ in requests] for index, requests in asked.items()}
+    return [results[index] for index in range(len(plans))]

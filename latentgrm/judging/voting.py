@@ -1,0 +1,152 @@
+"""From a pair to a verdict: which rollouts to ask for, when to stop, and how to pool them."""
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from statistics import fmean, median
+
+from latentgrm.data.prompt import PromptEncoder, answer_of
+from latentgrm.judging.plan import Plan, Prompt, Rollout, RolloutRequest
+from latentgrm.latent import draw_key
+from latentgrm.protocol import Calibration, InputError, JudgeOptions, JudgeSettings, Pair, Thought, Verdict
+
+Rounds = Generator[list[RolloutRequest], list[Rollout], Verdict]
+
+_THINK_IN_FULL = Calibration(early_exits=(), vote_margin=math.inf)
+
+
+def judged_text(pair: Pair, options: JudgeOptions) -> Pair:
+    """The pair as the judge sees it: by default, the answers without their own reasoning."""
+    clean = str.strip if options.keep_reasoning else answer_of
+    return replace(pair, response_a=clean(pair.response_a), response_b=clean(pair.response_b))
+
+
+def plan_verdict(pair: Pair, encoder: PromptEncoder, options: JudgeOptions) -> Plan[Verdict]:
+    """Encode a pair and plan its verdict. Bad input raises here, before any rollout is run."""
+    pair = judged_text(pair, options)
+    if options.protocol == "paper":
+        orders = [False]
+    else:
+        # The same two prompts run in the same sequence whichever response the caller named first.
+        orders = [False, True] if pair.response_a <= pair.response_b else [True, False]
+    prompts = tuple(encoder.encode(pair.swapped() if swapped else pair) for swapped in orders)
+    ballot = _Ballot(prompts, orders, encoder.settings, options)
+    if options.protocol == "paper":
+        return Plan(prompts, ballot.votes, ballot.max_steps, ballot.majority())
+    return Plan(prompts, max(1, ballot.votes - 1), ballot.max_steps, ballot.adaptive())
+
+
+def pooled_verdict(log_odds: float, rollouts: int, latent_steps: int, cap_hits: int = 0) -> Verdict:
+    if math.isnan(log_odds):
+        raise FloatingPointError(
+            "The judge's logits are NaN: its weights are damaged, or overflow this dtype."
+        )
+    p_a = 0.5 + 0.5 * math.tanh(log_odds / 2)
+    winner = None if p_a == 0.5 else "A" if p_a > 0.5 else "B"
+    return Verdict(winner, p_a, rollouts, latent_steps, cap_hits)  # type: ignore[arg-type]
+
+
+class _Ballot:
+    """One pair's rollouts. They cycle through `prompts`; `orders` says which of those are swapped."""
+
+    def __init__(
+        self,
+        prompts: Sequence[Prompt],
+        orders: Sequence[bool],
+        settings: JudgeSettings,
+        options: JudgeOptions,
+    ) -> None:
+        self.prompts, self.orders, self.settings, self.options = prompts, orders, settings, options
+        self.max_steps = settings.max_steps if options.max_steps is None else options.max_steps
+        if max(options.min_steps, self.max_steps) > settings.max_steps:
+            raise InputError(f"this judge takes at most {settings.max_steps} steps")
+        # Noise acts on latents alone: without any, all votes would be the same.
+        self.votes = options.votes if self.max_steps else 1
+        self.rollouts: list[Rollout] = []
+
+    def majority(self) -> Rounds:
+        """The paper's protocol. Each round asks for the fewest votes that could settle the majority."""
+        needed = self.votes // 2 + 1 if self.options.early_stop else math.inf
+        while (cast := len(self.rollouts)) < self.votes:
+            lead = max(sum(side * odds > 0 for odds in self._log_odds()) for side in (1, -1))
+            if lead >= needed:
+                break
+            self.rollouts += yield self._noisy(range(cast, int(min(cast + needed - lead, self.votes))))
+        # The median lies on the majority's side, and breaks an even split by confidence.
+        return self._verdict(median(self._log_odds()))
+
+    def adaptive(self) -> Rounds:
+        """Both orders: early read-outs, then a noise-free rollout to its end, then noisy votes if unsure."""
+        if self.prompts[0] == self.prompts[1]:
+            return self._verdict(0.0)
+        calibration = (self.options.early_stop and self.settings.calibration) or _THINK_IN_FULL
+        for early_exit in calibration.early_exits:
+            if self.options.min_steps <= early_exit.steps < self.max_steps:
+                yield from self._think_until(early_exit.steps)
+                if abs(log_odds := fmean(self._log_odds())) >= early_exit.margin:
+                    return self._verdict(log_odds)
+        yield from self._think_until(self.max_steps)
+        if self.votes > 1 and abs(fmean(self._log_odds())) < calibration.vote_margin:
+            self.rollouts += yield self._noisy(range(self.votes - 1))
+        return self._verdict(fmean(self._log_odds()))
+
+    def _think_until(self, steps: int) -> Generator[list[RolloutRequest], list[Rollout], None]:
+        """Start or extend the noise-free rollout in each order."""
+        rollouts = dict(enumerate(self.rollouts))
+        requests = {
+            order: RolloutRequest(
+                prompt=prompt,
+                max_steps=steps,
+                min_steps=self.options.min_steps,
+                prefix=rollouts[order].trajectory if rollouts else None,
+            )
+            for order, prompt in enumerate(self.prompts)
+            if not (rollouts and rollouts[order].ended)
+        }
+        if requests:
+            rollouts.update(zip(requests, (yield list(requests.values())), strict=True))
+        self.rollouts = list(rollouts.values())
+
+    def _noisy(self, votes: range) -> list[RolloutRequest]:
+        prompt_keys = [draw_key(self.options.seed, prompt) for prompt in self.prompts]
+        return [
+            RolloutRequest(
+                prompt=prompt,
+                max_steps=self.max_steps,
+                min_steps=self.options.min_steps,
+                noise_scale=self.settings.noise_scale,
+                noise_key=draw_key(prompt_key, vote),
+            )
+            for vote in votes
+            for prompt, prompt_key in zip(self.prompts, prompt_keys, strict=True)
+        ]
+
+    def _swapped(self, index: int) -> bool:
+        return self.orders[index % len(self.orders)]
+
+    def _log_odds(self) -> list[float]:
+        """Each rollout's log-odds in favour of the caller's response A."""
+        return [
+            -rollout.log_odds if self._swapped(index) else rollout.log_odds
+            for index, rollout in enumerate(self.rollouts)
+        ]
+
+    def _verdict(self, log_odds: float) -> Verdict:
+        steps = [len(rollout.trajectory) for rollout in self.rollouts]
+        cap_hits = sum(
+            0 < count == self.max_steps and not rollout.ended
+            for count, rollout in zip(steps, self.rollouts, strict=True)
+        )
+        verdict = pooled_verdict(log_odds, len(steps), sum(steps), cap_hits)
+        if not self.options.trajectories:
+            return verdict
+        thoughts = tuple(
+            Thought(
+                self._swapped(index),
+                odds,
+                made.trajectory.token_ids.tolist(),
+                made.trajectory.weights.tolist(),
+            )
+            for index, (made, odds) in enumerate(zip(self.rollouts, self._log_odds(), strict=True))
+        )
+        return replace(verdict, thoughts=thoughts)

@@ -1,0 +1,172 @@
+"""What crosses a process boundary: a judge's saved settings, requests and verdicts. No torch."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+FORMAT_VERSION = 1
+CONFIG_KEY = "latentgrm"
+"""The key in a judge's `config.json` that holds its `JudgeSettings`."""
+
+MAX_VOTES = 64
+
+Side = Literal["A", "B"]
+Reasoning = Literal["latent", "explicit", "none"]
+
+
+class InputError(ValueError):
+    """A fault in what the user gave. The message names the cause, and is shown without a traceback."""
+
+
+@dataclass(frozen=True)
+class EarlyExit:
+    """Read the verdict after `steps` latents, and keep it if the log-odds reach `margin` either way."""
+
+    steps: int
+    margin: float
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """When the default protocol stops thinking. Noisy votes are added only below `vote_margin`."""
+
+    early_exits: tuple[EarlyExit, ...]
+    vote_margin: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeSettings:
+    """Everything, beyond weights and tokenizer, that is needed to use a judge as it was trained."""
+
+    reasoning: Reasoning = "latent"
+    template: str
+    """The user message, with `{instruction}`, `{rubric}`, `{response_a}` and `{response_b}`."""
+    prefix_ids: tuple[int, ...]
+    """The chat template's tokens before that message."""
+    suffix_ids: tuple[int, ...]
+    """Its tokens after the message, through the start marker."""
+    closing_ids: tuple[int, ...]
+    """The end marker, then any tokens with which both labels begin."""
+    label_ids: tuple[int, int]
+    """The first token in which the labels of A and B differ."""
+    top_k: int = 10
+    noise_scale: float = 1.0
+    max_steps: int = 256
+    max_prompt_tokens: int
+    rubric_source: str = "the training data"
+    """How the training rubrics were made, so that new ones can be made alike."""
+    calibration: Calibration | None = None
+
+    @property
+    def end_id(self) -> int:
+        return self.closing_ids[0]
+
+    def write_to(self, config: Any) -> None:
+        """Store the settings in a Transformers config, which `save_pretrained` then writes."""
+        setattr(config, CONFIG_KEY, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def from_config(cls, config: Any) -> "JudgeSettings":
+        name = getattr(config, "name_or_path", "") or "This model"
+        saved = dict(getattr(config, CONFIG_KEY, None) or {})
+        if not saved:
+            raise InputError(
+                f"{name} is not a LatentGRM judge: its config.json has no '{CONFIG_KEY}' entry. "
+                "`latentgrm train` writes one to the `judge` folder of its run."
+            )
+        version = saved.pop("format_version", None)
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{name} has judge format {version}, and this LatentGRM reads format {FORMAT_VERSION}. "
+                "Upgrade LatentGRM."
+            )
+        try:
+            if calibration := saved.get("calibration"):
+                exits = tuple(EarlyExit(**early_exit) for early_exit in calibration["early_exits"])
+                saved["calibration"] = Calibration(exits, calibration["vote_margin"])
+            fields: dict[str, Any] = {
+                key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()
+            }
+            return cls(**fields)
+        except (KeyError, TypeError) as error:
+            raise InputError(
+                f"The '{CONFIG_KEY}' entry of {name}'s config.json is damaged: {error}"
+            ) from None
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two responses to one instruction, and the rubric to judge them by."""
+
+    instruction: str
+    response_a: str
+    response_b: str
+    rubric: str | None = None
+
+    def swapped(self) -> "Pair":
+        return Pair(self.instruction, self.response_b, self.response_a, self.rubric)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeOptions:
+    """How to reach a verdict."""
+
+    protocol: Literal["adaptive", "paper"] = "adaptive"
+    """`adaptive` judges both orders and spends by difficulty; `paper` is a noisy majority in one order."""
+    votes: int = 5
+    """The most rollouts in each order."""
+    seed: int = 0
+    early_stop: bool = True
+    """False runs every vote to its end, even when the verdict is settled."""
+    min_steps: int = 0
+    max_steps: int | None = None
+    """Lowers the judge's own cap on the steps of a rollout."""
+    keep_reasoning: bool = False
+    """Also judge a response's own leading `<think>` block."""
+    trajectories: bool = False
+    """Return the thoughts behind each verdict."""
+
+    def __post_init__(self) -> None:
+        if self.protocol not in ("adaptive", "paper"):
+            raise InputError(f"protocol must be 'adaptive' or 'paper', not {self.protocol!r}")
+        if not isinstance(self.votes, int) or not 1 <= self.votes <= MAX_VOTES:
+            raise InputError(f"votes must be a whole number from 1 to {MAX_VOTES}, not {self.votes!r}")
+        if self.min_steps < 0 or (self.max_steps is not None and self.max_steps < self.min_steps):
+            raise InputError(f"need 0 <= min_steps <= max_steps, not {self.min_steps} and {self.max_steps}")
+
+
+@dataclass(frozen=True)
+class Thought:
+    """One rollout behind a verdict, complete enough to replay."""
+
+    swapped: bool
+    """Whether the judge was shown response B first."""
+    log_odds: float
+    """In favour of response A, whichever was shown first."""
+    token_ids: list[list[int]]  # [steps][top_k]
+    weights: list[list[float]]  # [steps][top_k]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    winner: Side | None
+    """None for an exact tie."""
+    p_a: float
+    rollouts: int
+    latent_steps: int
+    """Summed over rollouts."""
+    cap_hits: int = 0
+    """Rollouts that reached the step cap and were closed there."""
+    thoughts: tuple[Thought, ...] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = asdict(self)
+        if self.thoughts is None:
+            del fields["thoughts"]
+        return fields
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Verdict":
+        saved = fields.get("thoughts")
+        thoughts = None if saved is None else tuple(Thought(**thought) for thought in saved)
+        counts = (fields["rollouts"], fields["latent_steps"], fields["cap_hits"])
+        return cls(fields["winner"], fields["p_a"], *counts, thoughts=thoughts)
