@@ -1,0 +1,34 @@
+"""The `latentgrm` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from latentgrm.protocol import InputError
+
+COMMANDS = {
+    "sample-data": "Write records of the generated task.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="latentgrm", description="LLM judges that reason in latent space.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        module = import_module(f"latentgrm.cli.{name.replace('-', '_')}")
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, command=command)
+    args, unknown = parser.parse_known_args(argv)
+    # A command that hands flags on says so with `parser.set_defaults(passed_on=[])`.
+    if "passed_on" in args:
+        args.passed_on = unknown
+    elif unknown:
+        args.command.error(f"unrecognized arguments: {' '.join(unknown)}")
+    try:
+        args.run(args)
+    except InputError as error:
+        print(f"latentgrm: {error}", file=sys.stderr)
+        return 2
+    return 0
