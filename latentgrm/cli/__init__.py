@@ -1,6 +1,8 @@
 """The `latentgrm` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -31,4 +33,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"latentgrm: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:
+        # As after `| head`. Python flushes standard output once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except ConnectionError as error:
+        print(f"latentgrm: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     return 0

@@ -1,14 +1,19 @@
-import argparse
-import json
+"""`latentgrm sample-data`"""
 
+import argparse
+
+from latentgrm.cli.output import add_output_argument, write_rows
 from latentgrm.data.task import generate_records
+from latentgrm.protocol import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=100, help="how many records (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same records")
+    add_output_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    for record in generate_records(args.count, args.seed):
-        print(json.dumps(record))
+    if args.count < 1:
+        raise InputError(f"--count must be at least 1, not {args.count}")
+    write_rows(generate_records(args.count, args.seed), args.output)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -28,7 +29,8 @@ Response B:
 
 _FIELD = re.compile(r"\{(instruction|rubric|response_a|response_b)\}")
 _LEADING_REASONING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
-_LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+_DECORATION = re.compile(r"[^\w:]+|[_\u115f\u1160]+")  # The Hangul fillers are letters, but invisible.
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _MAX_CHARACTERS_PER_TOKEN = 64
 """Above the average of any real text. It lets a huge input be refused without tokenising it."""
 
@@ -53,13 +55,32 @@ def template_fields(template: str) -> set[str]:
     return set(_FIELD.findall(template))
 
 
-def _forged_heading_pattern(template: str) -> re.Pattern[str]:
-    """Matches at the start of each line that opens like one of the template's headings."""
-    literals = (text.strip() for text in _FIELD.split(template)[::2])
-    headings = {line.strip() for text in literals if text for line in text.splitlines()[-1:]}
-    choices = "|".join(r"\s+".join(map(re.escape, heading.split())) for heading in sorted(headings))
-    decoration = rf"[^\w{_LINE_BREAKS}]{{0,16}}"
-    return re.compile(rf"(?<![^{_LINE_BREAKS}])(?={decoration}(?:{choices or '(?!)'}))", re.IGNORECASE)
+def heading_quoter(headings: Iterable[str]) -> Callable[[str], str]:
+    """A function that puts `> ` before each line that reads like one of the headings.
+
+    Lines are compared by their letters, digits and colons alone, so that case, spacing, markdown,
+    invisible characters, accents and full-width forms disguise nothing.
+    """
+    skeletons = tuple(filter(None, map(_skeleton, headings)))
+
+    def quote(text: str) -> str:
+        lines = text.splitlines(keepends=True)
+        return "".join(f"> {line}" if _skeleton(line).startswith(skeletons) else line for line in lines)
+
+    return quote
+
+
+def _skeleton(line: str) -> str:
+    if not line.isascii():
+        # Character by character: normalising a long run of combining marks takes quadratic time.
+        line = line.translate({ord(char): unicodedata.normalize("NFKD", char) for char in set(line)})
+    return _DECORATION.sub("", line.casefold()).lstrip(":")
+
+
+def _headings(template: str) -> list[str]:
+    """The last line of text before each field, and the first after the last field."""
+    *before, after = (text.strip().splitlines() for text in _FIELD.split(template)[::2])
+    return [line for lines in before for line in lines[-1:]] + after[:1]
 
 
 class PromptEncoder:
@@ -67,7 +88,7 @@ class PromptEncoder:
         self.settings = settings
         self.text_tokenizer = text_tokenizer(tokenizer)
         self._needs_rubric = "rubric" in template_fields(settings.template)
-        self._forged_heading = _forged_heading_pattern(settings.template)
+        self._quote_headings = heading_quoter(_headings(settings.template))
 
     def render(self, pair: Pair) -> str:
         """The user message. A line of the pair that looks like a heading is quoted with `> `."""
@@ -77,7 +98,7 @@ class PromptEncoder:
                 f"trained on (from {self.settings.rubric_source})"
             )
         return _FIELD.sub(
-            lambda field: self._forged_heading.sub("> ", getattr(pair, field[1]).strip()),
+            lambda field: self._quote_headings(getattr(pair, field[1]).strip()),
             self.settings.template,
         )
 
@@ -92,4 +113,5 @@ class PromptEncoder:
         return prompt
 
     def encode_text(self, text: str) -> Sequence[int]:
-        return self.text_tokenizer.encode(text).ids
+        # Half an emoji, as JSON may hold where a text was cut, is no character that a tokenizer takes.
+        return self.text_tokenizer.encode(_SURROGATE.sub("\ufffd", text)).ids

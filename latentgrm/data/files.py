@@ -1,0 +1,119 @@
+"""The one reader of every command: rows from a file or a hub dataset, streamed, each with its location."""
+
+import gzip
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+from latentgrm.data.columns import ColumnMap, Columns
+from latentgrm.data.records import Record, parse_record
+from latentgrm.data.text_formats import parse_text
+from latentgrm.protocol import InputError
+
+T = TypeVar("T")
+Source = str | PathLike[str]
+
+_HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/[\w.-]+)(?::(?P<name>[\w.-]+))?")
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz")
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+
+
+@dataclass(frozen=True)
+class Row:
+    fields: dict[str, Any]
+    """Empty if the row could not be read."""
+    location: str
+    """For messages: `pairs.csv, row 3 (line 5)`."""
+    error: InputError | None = None
+
+    def parse(self, parser: Callable[[dict[str, Any]], T]) -> T | InputError:
+        """What `parser` makes of the fields, or else the row's fault, returned and not raised."""
+        try:
+            return self.error or parser(self.fields)
+        except InputError as error:
+            return error
+
+
+def read_rows(
+    source: Source, columns: Columns = None, split: str | None = None, revision: str | None = None
+) -> Iterator[Row]:
+    """Rows of JSON Lines, JSON, CSV, TSV, Parquet, `-` (standard input) or a hub id, `owner/name[:config]`.
+
+    A bad row is yielded with its `error`. `InputError` is raised if the source as a whole is unreadable or
+    empty, or if no row has a column that `columns` names. `split` and `revision` apply to hub ids.
+    """
+    column_map = ColumnMap(columns)
+    unmatched: set[str] | None = None
+    number = 0
+    try:
+        for number, (line, value) in enumerate(_values(str(source), split, revision), 1):
+            location = f"{source}, row {number}" + (f" (line {line})" if line not in (None, number) else "")
+            try:
+                if isinstance(value, InputError):
+                    raise value
+                if not isinstance(value, Mapping):
+                    raise InputError(f"expected an object with named columns, not {value!r:.60}")
+                lacking = column_map.unmatched(value)
+                unmatched = lacking if unmatched is None else unmatched & lacking
+                row = Row(column_map.apply(value), location)
+            except InputError as error:
+                row = Row({}, location, error)
+            yield row
+    except (InputError, OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{source}: {getattr(error, 'strerror', None) or error}") from None
+    if not number:
+        raise InputError(f"{source} has no rows")
+    if unmatched:
+        raise InputError(f"{source} has no column {min(unmatched)!r}")
+
+
+def read_records(
+    source: Source, columns: Columns = None, split: str | None = None, revision: str | None = None
+) -> Iterator[tuple[str, Record | InputError]]:
+    """Each row's location, with its record or its fault. A tie is a `TieError`."""
+    for row in read_rows(source, columns, split, revision):
+        yield row.location, row.parse(parse_record)
+
+
+def _values(source: str, split: str | None, revision: str | None) -> Iterator[tuple[int | None, Any]]:
+    path = Path("/dev/stdin" if source == "-" else source).expanduser()
+    suffix = path.suffix.lower()
+    hub_id = _HUB_ID.fullmatch(source)
+    if suffix in _SPREADSHEETS:
+        raise InputError("spreadsheets are not read. Save the sheet as CSV in UTF-8")
+    if hub_id and suffix not in _SUFFIXES and not path.exists():
+        yield from ((None, row) for row in _hub_rows(hub_id["path"], hub_id["name"], split, revision))
+    elif suffix == ".parquet":
+        yield from ((None, row) for row in _parquet_rows(path))
+    else:
+        opener: Any = gzip.open if suffix == ".gz" else open
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            yield from parse_text(file, Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        with path.open("rb") as file:
+            for batch in parquet.ParquetFile(file).iter_batches(batch_size=256):
+                yield from batch.to_pylist()
+    except ArrowException as error:
+        raise InputError(f"not a readable Parquet file: {error}") from None
+
+
+def _hub_rows(path: str, name: str | None, split: str | None, revision: str | None) -> Any:
+    from datasets import load_dataset
+
+    try:
+        splits = load_dataset(path, name, revision=revision)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"no such file, and it does not load as a hub dataset: {error}") from None
+    split = split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if split not in splits:
+        raise InputError(f"no split {split!r}; choose one of {', '.join(splits)}")
+    return splits[split]

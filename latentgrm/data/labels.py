@@ -1,0 +1,62 @@
+"""The ways in which a winner is written: in a column, and in a trace's `Winner:` line."""
+
+import re
+from typing import Any, Literal
+
+from latentgrm.protocol import InputError, Side
+
+Label = Literal["A", "B", "tie"]
+
+_SIDE = re.compile(r"(?:response|model|output|answer|assistant)?([ab])")
+_TIES = {"tie", "tied", "tiebothbad", "draw", "equal", "both", "neither"}
+_WINNER_LINE = re.compile(
+    r"(?:^[ \t>#*_-]{0,16}(?:(?:final|overall) )?|(?<=[.!?] )[ *]{0,4})"
+    r"winner[ *_]{0,4}[:：][\s*_]{0,16}(?P<verdict>.*)\n?",
+    re.IGNORECASE | re.MULTILINE,
+)
+_FIRST_CLAUSE = re.compile(r"[^.,;:(–—]*?(?= - | because | wins| is | by |[.,;:(–—]|\Z)")
+
+
+class TieError(InputError):
+    """A pair labelled as a tie, where a winner is needed. Callers count these and go on."""
+
+
+def parse_label(value: Any) -> Label | None:
+    """The side that a label names, or None for an empty one. A number is ambiguous, and is refused."""
+    if value is None or value != value or not str(value).strip():
+        return None
+    if label := _spelled_label(str(value)):
+        return label
+    if re.fullmatch(r"\D*\d.*|true|false", str(value).strip(), re.IGNORECASE):
+        raise InputError(
+            f"winner {value!r:.40} is ambiguous. Say which value means which side, "
+            "as in `--columns A=0,B=1` or `--columns A=1,B=2,tie=0`"
+        )
+    raise InputError(
+        f"winner {value!r:.40} is not A, B or tie. Map other spellings, as in `--columns A=left,B=right`"
+    )
+
+
+def split_verdict(text: str) -> tuple[str, Side | None]:
+    """A written evaluation without its `Winner:` line, and the side which that line names, if it has one."""
+    labels = set()
+    for line in _WINNER_LINE.finditer(text):
+        verdict = line["verdict"].strip()
+        clause = _FIRST_CLAUSE.match(verdict)
+        label = _spelled_label(verdict) or (_spelled_label(clause[0]) if clause else None)
+        if label is None:
+            raise InputError(f"the trace's winner, {verdict!r:.60}, is neither Response A nor Response B")
+        labels.add(label)
+    if len(labels) > 1:
+        raise InputError(f"the trace has winner lines that conflict: {' and '.join(sorted(labels))}")
+    winner = labels.pop() if labels else None
+    if winner == "tie":
+        raise TieError("the trace ends in a tie")
+    return _WINNER_LINE.sub("", text).strip(), winner
+
+
+def _spelled_label(text: str) -> Label | None:
+    word = re.sub(r"[\W_]+", "", text.casefold())
+    if side := _SIDE.fullmatch(word):
+        return "A" if side[1] == "a" else "B"
+    return "tie" if word in _TIES else None
