@@ -122,13 +122,18 @@ class JudgeOptions:
     """Lowers the judge's own cap on the steps of a rollout."""
     keep_reasoning: bool = False
     """Also judge a response's own leading `<think>` block."""
+    truncate: bool = False
+    """Shorten an over-long pair and mark its verdict, in place of refusing it."""
     trajectories: bool = False
     """Return the thoughts behind each verdict."""
 
     def __post_init__(self) -> None:
         if self.protocol not in ("adaptive", "paper"):
             raise InputError(f"protocol must be 'adaptive' or 'paper', not {self.protocol!r}")
-        if not isinstance(self.votes, int) or not 1 <= self.votes <= MAX_VOTES:
+        for name in ("seed", "min_steps", "max_steps"):
+            if type(value := getattr(self, name)) is not int and (value, name) != (None, "max_steps"):
+                raise InputError(f"{name} must be a whole number, not {value!r}")
+        if type(self.votes) is not int or not 1 <= self.votes <= MAX_VOTES:
             raise InputError(f"votes must be a whole number from 1 to {MAX_VOTES}, not {self.votes!r}")
         if self.min_steps < 0 or (self.max_steps is not None and self.max_steps < self.min_steps):
             raise InputError(f"need 0 <= min_steps <= max_steps, not {self.min_steps} and {self.max_steps}")
@@ -157,6 +162,8 @@ class Verdict:
     cap_hits: int = 0
     """Rollouts that reached the step cap and were closed there."""
     thoughts: tuple[Thought, ...] | None = None
+    truncated: bool = False
+    """Whether the judge read a shortened pair."""
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)
@@ -169,4 +176,4 @@ class Verdict:
         saved = fields.get("thoughts")
         thoughts = None if saved is None else tuple(Thought(**thought) for thought in saved)
         counts = (fields["rollouts"], fields["latent_steps"], fields["cap_hits"])
-        return cls(fields["winner"], fields["p_a"], *counts, thoughts=thoughts)
+        return cls(fields["winner"], fields["p_a"], *counts, thoughts, fields.get("truncated", False))

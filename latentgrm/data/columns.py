@@ -41,7 +41,7 @@ class ColumnMap:
                 self._sources[_NAMES.get(_bare(ours), ours.strip())] = str(theirs or "").strip()
 
     def apply(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Rename a row's columns. Ours are found whatever their case and spacing; the rest keep their names."""
+        """Rename a row's columns. Ours are found in any case and spacing; the rest keep their names."""
         found = {ours: _find(theirs, fields) for ours, theirs in self._sources.items() if theirs}
         renamed = {ours: fields[name] for ours, name in found.items() if name is not None}
         absent = [ours for ours, name in found.items() if name is None]

@@ -31,8 +31,12 @@ _FIELD = re.compile(r"\{(instruction|rubric|response_a|response_b)\}")
 _LEADING_REASONING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 _DECORATION = re.compile(r"[^\w:]+|[_\u115f\u1160]+")  # The Hangul fillers are letters, but invisible.
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-_MAX_CHARACTERS_PER_TOKEN = 64
+MAX_CHARACTERS_PER_TOKEN = 64
 """Above the average of any real text. It lets a huge input be refused without tokenising it."""
+
+
+class OverlongError(InputError):
+    """A pair that does not fit into the judge's prompt."""
 
 
 def answer_of(response: str) -> str:
@@ -105,11 +109,11 @@ class PromptEncoder:
     def encode(self, pair: Pair) -> tuple[int, ...]:
         """The whole prompt, through the start marker. An over-long one is refused, never cut."""
         message, limit = self.render(pair), self.settings.max_prompt_tokens
-        if len(message) > limit * _MAX_CHARACTERS_PER_TOKEN:
-            raise InputError(f"the prompt has {len(message):,} characters; the limit is {limit:,} tokens")
+        if len(message) > limit * MAX_CHARACTERS_PER_TOKEN:
+            raise OverlongError(f"the prompt has {len(message):,} characters; the limit is {limit:,} tokens")
         prompt = (*self.settings.prefix_ids, *self.encode_text(message), *self.settings.suffix_ids)
         if len(prompt) > limit:
-            raise InputError(f"the prompt has {len(prompt):,} tokens; the limit is {limit:,}")
+            raise OverlongError(f"the prompt has {len(prompt):,} tokens; the limit is {limit:,}")
         return prompt
 
     def encode_text(self, text: str) -> Sequence[int]:

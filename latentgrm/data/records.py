@@ -4,7 +4,6 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from os.path import commonprefix
 from typing import Any
 
 from latentgrm.data.conversation import (
@@ -166,7 +165,8 @@ def _context(row: Mapping[str, Any], prompt: str | None, shared: list[Turn]) -> 
 
 def _implicit_prompt_end(row: Mapping[str, Any], chosen: str, rejected: str) -> int:
     """Where the prompt that both texts begin with ends, or 0 if it cannot be told to be one."""
-    shared = commonprefix([chosen, rejected])
+    differences = (index for index, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b)
+    shared = chosen[: next(differences, len(rejected))]
     if _ASSISTANT_MARK in shared:
         return shared.rindex(_ASSISTANT_MARK) + len(_ASSISTANT_MARK)
     # Two answers often open alike. If another column may be the prompt, taking their opening would be wrong.

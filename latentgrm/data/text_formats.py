@@ -138,7 +138,7 @@ def _table_row(header: list[str], cells: list[str], delimiter: str) -> dict[str,
         return InputError(_NOT_UTF8)
     if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
         return InputError(
-            f"{len(cells)} cells under a header of {len(header)} ({delimiter.join(header)!r:.80}). The header "
-            f"must be the first line, and a cell that holds {delimiter!r} or a line break must be in quotes"
+            f"{len(cells)} cells under a header of {len(header)} ({delimiter.join(header)!r:.80}). "
+            f"The header must come first, and a cell with {delimiter!r} or a line break must be in quotes"
         )
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}

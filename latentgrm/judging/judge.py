@@ -5,11 +5,13 @@ from dataclasses import fields, replace
 from os import PathLike
 from typing import Any, Literal, Protocol
 
-from latentgrm.data.records import parse_pair
+from latentgrm.data.conversation import Text, instruction_text, response_text
+from latentgrm.data.records import parse_pair, rubric_text
 from latentgrm.judging.ranking import Tournament
 from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
 
 Row = Mapping[str, Any] | Pair
+Rubric = str | Sequence[str] | None
 
 
 class VerdictSource(Protocol):
@@ -22,7 +24,10 @@ class VerdictSource(Protocol):
 
 
 class LatentJudge:
-    """Compares and ranks responses. Keywords of its methods are fields of `JudgeOptions`, for that call."""
+    """Compares and ranks responses. Keywords of its methods are fields of `JudgeOptions`, for that call.
+
+    An instruction or a response is a string or a list of messages; a rubric, a string or a list of criteria.
+    """
 
     def __init__(self, source: VerdictSource, options: JudgeOptions | None = None) -> None:
         self.source = source
@@ -46,9 +51,9 @@ class LatentJudge:
         return cls(open_source(str(model), backend, kwargs), options)
 
     def compare(
-        self, instruction: str, response_a: str, response_b: str, rubric: str | None = None, **options: Any
+        self, instruction: Text, response_a: Text, response_b: Text, rubric: Rubric = None, **options: Any
     ) -> Verdict:
-        return self.compare_many([Pair(instruction, response_a, response_b, rubric)], **options)[0]
+        return self.compare_many([_pair(instruction, response_a, response_b, rubric)], **options)[0]
 
     def compare_many(self, records: Iterable[Row], **options: Any) -> list[Verdict]:
         """Verdicts in input order. Every record is checked before any is judged."""
@@ -56,37 +61,54 @@ class LatentJudge:
 
     def rank(
         self,
-        instruction: str,
-        responses: Sequence[str],
-        rubric: str | None = None,
+        instruction: Text,
+        responses: Sequence[Text],
+        rubric: Rubric = None,
         all_pairs: bool = False,
         **options: Any,
     ) -> list[float]:
         """A score from 0 to 1 for each response, in input order. Higher is better."""
-        tournament = Tournament(instruction, responses, rubric, replace(self.options, **options), all_pairs)
+        tournament = _tournament(instruction, responses, rubric, replace(self.options, **options), all_pairs)
         return tournament.scores(self.compare_many(tournament.pairs, **options))
 
     async def acompare(
-        self, instruction: str, response_a: str, response_b: str, rubric: str | None = None, **options: Any
+        self, instruction: Text, response_a: Text, response_b: Text, rubric: Rubric = None, **options: Any
     ) -> Verdict:
-        return (await self.acompare_many([Pair(instruction, response_a, response_b, rubric)], **options))[0]
+        return (await self.acompare_many([_pair(instruction, response_a, response_b, rubric)], **options))[0]
 
     async def acompare_many(self, records: Iterable[Row], **options: Any) -> list[Verdict]:
         return await self.source.adecide(_parse_pairs(records), replace(self.options, **options))
 
     async def arank(
         self,
-        instruction: str,
-        responses: Sequence[str],
-        rubric: str | None = None,
+        instruction: Text,
+        responses: Sequence[Text],
+        rubric: Rubric = None,
         all_pairs: bool = False,
         **options: Any,
     ) -> list[float]:
-        tournament = Tournament(instruction, responses, rubric, replace(self.options, **options), all_pairs)
+        tournament = _tournament(instruction, responses, rubric, replace(self.options, **options), all_pairs)
         return tournament.scores(await self.acompare_many(tournament.pairs, **options))
 
 
+def _pair(instruction: Text, response_a: Text, response_b: Text, rubric: Rubric) -> Pair:
+    return parse_pair(
+        {"instruction": instruction, "response_a": response_a, "response_b": response_b, "rubric": rubric}
+    )
+
+
+def _tournament(
+    instruction: Text, responses: Sequence[Text], rubric: Rubric, options: JudgeOptions, all_pairs: bool
+) -> Tournament:
+    if isinstance(responses, str | Mapping):
+        raise InputError("responses must be a list of texts")
+    texts = [response_text(response, f"response {index}") for index, response in enumerate(responses)]
+    return Tournament(instruction_text(instruction), texts, rubric_text(rubric), options, all_pairs)
+
+
 def _parse_pairs(records: Iterable[Row]) -> list[Pair]:
+    if isinstance(records, str | Mapping):
+        raise InputError("expected a list of records. Read a file with `latentgrm.data.files.read_rows`")
     pairs = []
     for index, record in enumerate(records):
         try:

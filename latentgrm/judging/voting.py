@@ -5,7 +5,8 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
-from latentgrm.data.prompt import PromptEncoder, answer_of
+from latentgrm.data.prompt import OverlongError, PromptEncoder, answer_of
+from latentgrm.data.truncation import shorten
 from latentgrm.judging.plan import Plan, Prompt, Rollout, RolloutRequest
 from latentgrm.latent import draw_key
 from latentgrm.protocol import Calibration, InputError, JudgeOptions, JudgeSettings, Pair, Thought, Verdict
@@ -29,19 +30,32 @@ def plan_verdict(pair: Pair, encoder: PromptEncoder, options: JudgeOptions) -> P
     else:
         # The same two prompts run in the same sequence whichever response the caller named first.
         orders = [False, True] if pair.response_a <= pair.response_b else [True, False]
-    prompts = tuple(encoder.encode(pair.swapped() if swapped else pair) for swapped in orders)
-    ballot = _Ballot(prompts, orders, encoder.settings, options)
+    try:
+        prompts, truncated = _encode(pair, orders, encoder), False
+    except OverlongError:
+        if not options.truncate:
+            raise
+        prompts, truncated = _encode(shorten(pair, encoder), orders, encoder), True
+    ballot = _Ballot(prompts, orders, encoder.settings, options, truncated)
     if options.protocol == "paper":
         return Plan(prompts, ballot.votes, ballot.max_steps, ballot.majority())
     return Plan(prompts, max(1, ballot.votes - 1), ballot.max_steps, ballot.adaptive())
 
 
-def pooled_verdict(log_odds: float, rollouts: int, latent_steps: int, cap_hits: int = 0) -> Verdict:
-    if math.isnan(log_odds):
+def _encode(pair: Pair, orders: Sequence[bool], encoder: PromptEncoder) -> tuple[Prompt, ...]:
+    return tuple(encoder.encode(pair.swapped() if swapped else pair) for swapped in orders)
+
+
+def _finite(log_odds: float) -> float:
+    if not math.isfinite(log_odds):
         raise FloatingPointError(
-            "The judge's logits are NaN: its weights are damaged, or overflow this dtype."
+            "The judge's logits are NaN or infinite: its weights are damaged, or overflow this dtype."
         )
-    p_a = 0.5 + 0.5 * math.tanh(log_odds / 2)
+    return log_odds
+
+
+def pooled_verdict(log_odds: float, rollouts: int, latent_steps: int, cap_hits: int = 0) -> Verdict:
+    p_a = 0.5 + 0.5 * math.tanh(_finite(log_odds) / 2)
     winner = None if p_a == 0.5 else "A" if p_a > 0.5 else "B"
     return Verdict(winner, p_a, rollouts, latent_steps, cap_hits)  # type: ignore[arg-type]
 
@@ -55,7 +69,9 @@ class _Ballot:
         orders: Sequence[bool],
         settings: JudgeSettings,
         options: JudgeOptions,
+        truncated: bool,
     ) -> None:
+        self.truncated = truncated
         self.prompts, self.orders, self.settings, self.options = prompts, orders, settings, options
         self.max_steps = settings.max_steps if options.max_steps is None else options.max_steps
         if max(options.min_steps, self.max_steps) > settings.max_steps:
@@ -127,7 +143,7 @@ class _Ballot:
     def _log_odds(self) -> list[float]:
         """Each rollout's log-odds in favour of the caller's response A."""
         return [
-            -rollout.log_odds if self._swapped(index) else rollout.log_odds
+            _finite(-rollout.log_odds if self._swapped(index) else rollout.log_odds)
             for index, rollout in enumerate(self.rollouts)
         ]
 
@@ -137,7 +153,9 @@ class _Ballot:
             0 < count == self.max_steps and not rollout.ended
             for count, rollout in zip(steps, self.rollouts, strict=True)
         )
-        verdict = pooled_verdict(log_odds, len(steps), sum(steps), cap_hits)
+        verdict = replace(
+            pooled_verdict(log_odds, len(steps), sum(steps), cap_hits), truncated=self.truncated
+        )
         if not self.options.trajectories:
             return verdict
         thoughts = tuple(
