@@ -10,6 +10,8 @@ from importlib import import_module
 from latentgrm.protocol import InputError
 
 COMMANDS = {
+    "train": "Train a judge through every stage of a recipe.",
+    "judge": "Say which response of each pair is better.",
     "sample-data": "Write records of the generated task.",
 }
 

@@ -100,12 +100,16 @@ class Faults:
     """Bad rows: all are counted, and the first are named on standard error as they are found."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self._locations: set[str] = set()
 
-    def add(self, location: str, error: InputError) -> None:
-        self.count += 1
-        if self.count <= _FAULTS_SHOWN:
+    @property
+    def count(self) -> int:
+        return len(self._locations)
+
+    def add(self, location: str, error: InputError | str) -> None:
+        if location not in self._locations and self.count < _FAULTS_SHOWN:
             print(f"{location}: {error}", file=sys.stderr)
+        self._locations.add(location)
 
     def raise_if_any(self, total: int, outcome: str) -> None:
         """End the command with exit status 2. `outcome` says what became of the work."""

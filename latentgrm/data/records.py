@@ -71,16 +71,22 @@ def parse_record(row: Mapping[str, Any]) -> Record:
     if label == "tie":
         raise TieError("the pair is labelled as a tie")
     trace, verdict = split_verdict(plain_text(row["judge"], "judge") if _has(row, "judge") else "")
-    if trace and not _has(row, "response_a"):
+    if (trace or verdict) and is_preference(row):
         raise InputError(
             "a trace (`judge`) speaks of Responses A and B, which chosen and rejected do not fix. "
             "Give response_a and response_b, or leave the column out with `--columns judge=`"
         )
-    if label and verdict and label != verdict and _has(row, "response_a"):
+    if label and verdict and label != verdict:
         raise InputError(f"the label says that {label} wins, but the trace's verdict is Response {verdict}")
     if not (winner := label or verdict):
         raise InputError("no label: give `winner`, or a trace that ends in a `Winner:` line")
     return Record(pair, winner, trace or None)
+
+
+def is_preference(row: Mapping[str, Any]) -> bool:
+    """Whether the responses are given as `chosen` and `rejected`, and so have no sides of their own."""
+    has_sides = _has(row, "response_a") or _has(row, "response_b")
+    return not has_sides and ("chosen" in row or "rejected" in row)
 
 
 def extra_fields(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,9 +113,7 @@ def _parse_sides(row: Mapping[str, Any]) -> tuple[Pair, Side | None]:
     """The pair and, for preference data, the side that holds `chosen`."""
     if not isinstance(row, Mapping):
         raise InputError(f"expected an object with named columns, not {row!r:.60}")
-    names = ("response_a", "response_b")
-    if not any(_has(row, name) for name in names) and {"chosen", "rejected"} & row.keys():
-        names = ("chosen", "rejected")
+    names = ("chosen", "rejected") if is_preference(row) else ("response_a", "response_b")
     if missing := [name for name in names if not _has(row, name)]:
         raise _missing(missing, row)
     instruction, first, second = _texts(row, *names)

@@ -1,0 +1,165 @@
+"""Judge the rows of a file: all are checked first, then judged a few at a time, in bounded memory."""
+
+import hashlib
+import json
+import pickle
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+from latentgrm.data.files import Row
+from latentgrm.data.records import Label, extra_fields, is_preference, parse_labelled
+from latentgrm.judging.judge import LatentJudge
+from latentgrm.protocol import InputError, Pair, Verdict
+
+_OUTPUT_FIELDS = {*Verdict.__annotations__, "expected", "correct", "chosen_side", "error", "fingerprint"}
+_SOUND_PAIR = Pair("-", "-", "-", "-")
+"""If a judge refuses this, the fault lies in the options or the connection, and in no row."""
+
+
+@dataclass(frozen=True)
+class Item:
+    """One input row on its way to one output row. It has a pair or an error."""
+
+    index: int
+    location: str
+    extras: dict[str, Any]
+    pair: Pair | None = None
+    label: Label | None = None
+    is_preference: bool = False
+    error: str | None = None
+    verdict: Verdict | None = None
+
+    @classmethod
+    def from_row(cls, index: int, row: Row) -> "Item":
+        extras = {}
+        for name, value in extra_fields(row.fields).items():
+            while name in _OUTPUT_FIELDS or name in extras:
+                name = f"input_{name}"
+            extras[name] = value
+        parsed = row.parse(parse_labelled)
+        if isinstance(parsed, InputError):
+            return cls(index, row.location, extras, error=str(parsed))
+        return cls(index, row.location, extras, *parsed, is_preference(row.fields))
+
+    def refused(self, error: InputError) -> "Item":
+        return replace(self, pair=None, error=str(error))
+
+    def digest(self) -> str:
+        return short_digest([self.extras, self.pair and asdict(self.pair), self.label, self.is_preference])
+
+    def result(self) -> dict[str, Any]:
+        if self.verdict is None:
+            return {**self.extras, "error": self.error}
+        result = {**self.extras, **self.verdict.to_dict()}
+        if self.is_preference:
+            result["chosen_side"] = self.label
+        if self.label:
+            result["expected"] = self.label
+            result["correct"] = None if self.label == "tie" else self.verdict.winner == self.label
+        return result
+
+
+def short_digest(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True, default=str)
+    return hashlib.blake2b(text.encode(), digest_size=5).hexdigest()
+
+
+class Spool:
+    """Items in a file, which can be gone through again, one pass at a time."""
+
+    def __init__(self, items: Iterable[Item], file: IO[bytes]) -> None:
+        self._file, self._count = file, 0
+        for item in items:
+            pickle.dump(item, file)
+            self._count += 1
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Item]:
+        self._file.seek(0)
+        return (pickle.load(self._file) for _ in range(self._count))
+
+
+@contextmanager
+def spooled(items: Iterable[Item]) -> Iterator[Spool]:
+    """Keep items in a nameless temporary file. The source is read once, so it may be a pipe, or change."""
+    with TemporaryFile() as file:
+        yield Spool(items, file)
+
+
+def check_items(judge: LatentJudge, items: Iterable[Item]) -> Iterator[Item]:
+    """The items, with an error on each that the judge can tell to be unfit without judging it."""
+    for item in items:
+        try:
+            if item.pair:
+                judge.source.check(item.pair, judge.options)
+        except InputError as error:
+            judge.source.check(_SOUND_PAIR, judge.options)
+            item = item.refused(error)
+        yield item
+
+
+def judge_items(
+    judge: LatentJudge, items: Iterable[Item], batch_size: int, workers: int = 1
+) -> Iterator[Item]:
+    """The items in order, each with its verdict or its error. `workers` batches are under way at a time."""
+    rest = iter(items)
+    batches = iter(lambda: list(islice(rest, batch_size)), [])
+    if workers == 1:
+        for batch in batches:
+            yield from _judge_batch(judge, batch)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        running: deque[Future[list[Item]]] = deque()
+        for batch in batches:
+            running.append(pool.submit(_judge_batch, judge, batch))
+            if len(running) == workers:
+                yield from running.popleft().result()
+        while running:
+            yield from running.popleft().result()
+
+
+def _judge_batch(judge: LatentJudge, batch: list[Item]) -> list[Item]:
+    pairs = [item.pair for item in batch if item.pair]
+    try:
+        verdicts = iter(judge.source.decide(pairs, judge.options) if pairs else [])
+    except InputError as error:
+        # Only a server can tell that a pair is too long for it. Halving finds the pairs that it refuses.
+        if len(batch) > 1:
+            half = len(batch) // 2
+            return _judge_batch(judge, batch[:half]) + _judge_batch(judge, batch[half:])
+        judge.source.decide([_SOUND_PAIR], judge.options)
+        return [batch[0].refused(error)]
+    return [replace(item, verdict=next(verdicts)) if item.pair else item for item in batch]
+
+
+class Tally:
+    """Totals over output rows, for the line that ends a run."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def add(self, result: Mapping[str, Any]) -> None:
+        if "error" in result:
+            return
+        self._counts["judged"] += 1
+        self._counts["labelled"] += result.get("correct") is not None
+        self._counts["correct"] += bool(result.get("correct"))
+        self._counts["Labelled as ties, and not scored"] += result.get("expected") == "tie"
+        self._counts["Shortened to fit"] += result["truncated"]
+        self._counts["Closed at the step cap"] += result["cap_hits"] > 0
+
+    def __str__(self) -> str:
+        counts = self._counts.copy()
+        judged, labelled, correct = (counts.pop(name, 0) for name in ("judged", "labelled", "correct"))
+        sentences = [f"Pairs judged: {judged:,}."]
+        if labelled:
+            sentences.append(f"Accuracy: {correct / labelled:.1%} ({correct:,} of {labelled:,}).")
+        return " ".join(sentences + [f"{name}: {count:,}." for name, count in counts.items() if count])
