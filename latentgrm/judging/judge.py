@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 
 from latentgrm.data.conversation import Text, instruction_text, response_text
 from latentgrm.data.records import parse_pair, rubric_text
+from latentgrm.judging.local import LocalSource
 from latentgrm.judging.ranking import Tournament
 from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
 
@@ -58,6 +59,14 @@ class LatentJudge:
     def compare_many(self, records: Iterable[Row], **options: Any) -> list[Verdict]:
         """Verdicts in input order. Every record is checked before any is judged."""
         return self.source.decide(_parse_pairs(records), replace(self.options, **options))
+
+    def replay_many(
+        self, records: Iterable[Row], verdicts: Sequence[Verdict], **options: Any
+    ) -> list[Verdict]:
+        """The verdicts again, read from the thoughts that they were saved with. Pass the same options."""
+        if not isinstance(self.source, LocalSource):
+            raise InputError("a server does not replay thoughts: open the judge's folder")
+        return self.source.replay(_parse_pairs(records), verdicts, replace(self.options, **options))
 
     def rank(
         self,

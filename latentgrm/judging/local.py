@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.judging.plan import Backend, Plan
-from latentgrm.judging.voting import plan_verdict
+from latentgrm.judging.voting import plan_replay, plan_verdict
 from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
 
 
@@ -33,6 +33,13 @@ class LocalSource:
 
     def decide(self, pairs: Sequence[Pair], options: JudgeOptions) -> list[Verdict]:
         plans = plan_verdicts(pairs, self.encoder, options)
+        with self._busy:
+            return self.backend.run(plans)
+
+    def replay(
+        self, pairs: Sequence[Pair], verdicts: Sequence[Verdict], options: JudgeOptions
+    ) -> list[Verdict]:
+        plans = [plan_replay(*saved, self.encoder, options) for saved in zip(pairs, verdicts, strict=True)]
         with self._busy:
             return self.backend.run(plans)
 

@@ -8,7 +8,7 @@ from statistics import fmean, median
 from latentgrm.data.prompt import OverlongError, PromptEncoder, answer_of
 from latentgrm.data.truncation import shorten
 from latentgrm.judging.plan import Plan, Prompt, Rollout, RolloutRequest
-from latentgrm.latent import draw_key
+from latentgrm.latent import Trajectory, draw_key
 from latentgrm.protocol import Calibration, InputError, JudgeOptions, JudgeSettings, Pair, Thought, Verdict
 
 Rounds = Generator[list[RolloutRequest], list[Rollout], Verdict]
@@ -26,20 +26,37 @@ def plan_verdict(pair: Pair, encoder: PromptEncoder, options: JudgeOptions) -> P
     """Encode a pair and plan its verdict. Bad input raises here, before any rollout is run."""
     pair = judged_text(pair, options)
     if options.protocol == "paper":
-        orders = [False]
-    else:
-        # The same two prompts run in the same sequence whichever response the caller named first.
-        orders = [False, True] if pair.response_a <= pair.response_b else [True, False]
+        ballot = _open_ballot(pair, [False], encoder, options)
+        return Plan(ballot.prompts, ballot.votes, ballot.max_steps, ballot.majority())
+    # The same two prompts run in the same sequence whichever response the caller named first.
+    orders = [False, True] if pair.response_a <= pair.response_b else [True, False]
+    ballot = _open_ballot(pair, orders, encoder, options)
+    return Plan(ballot.prompts, max(1, ballot.votes - 1), ballot.max_steps, ballot.adaptive())
+
+
+def plan_replay(pair: Pair, verdict: Verdict, encoder: PromptEncoder, options: JudgeOptions) -> Plan[Verdict]:
+    """Plan to read a pair's verdict again from the thoughts saved in `verdict`, without thinking anew."""
+    if verdict.thoughts is None:
+        raise InputError("the verdict has no thoughts to replay: judge with `trajectories=True`")
+    orders = [thought.swapped for thought in verdict.thoughts]
+    ballot = _open_ballot(judged_text(pair, options), orders or [False], encoder, options)
+    prompts = tuple(dict.fromkeys(ballot.prompts))
+    width = max(map(ballot.prompts.count, prompts))
+    top_k = encoder.settings.top_k
+    saved = [Trajectory.from_lists(thought.token_ids, thought.weights, top_k) for thought in verdict.thoughts]
+    return Plan(prompts, width, max(map(len, saved), default=0), ballot.replay(saved))
+
+
+def _open_ballot(
+    pair: Pair, orders: Sequence[bool], encoder: PromptEncoder, options: JudgeOptions
+) -> "_Ballot":
     try:
         prompts, truncated = _encode(pair, orders, encoder), False
     except OverlongError:
         if not options.truncate:
             raise
         prompts, truncated = _encode(shorten(pair, encoder), orders, encoder), True
-    ballot = _Ballot(prompts, orders, encoder.settings, options, truncated)
-    if options.protocol == "paper":
-        return Plan(prompts, ballot.votes, ballot.max_steps, ballot.majority())
-    return Plan(prompts, max(1, ballot.votes - 1), ballot.max_steps, ballot.adaptive())
+    return _Ballot(prompts, orders, encoder.settings, options, truncated)
 
 
 def _encode(pair: Pair, orders: Sequence[bool], encoder: PromptEncoder) -> tuple[Prompt, ...]:
@@ -65,7 +82,7 @@ class _Ballot:
 
     def __init__(
         self,
-        prompts: Sequence[Prompt],
+        prompts: tuple[Prompt, ...],
         orders: Sequence[bool],
         settings: JudgeSettings,
         options: JudgeOptions,
@@ -105,6 +122,17 @@ class _Ballot:
         if self.votes > 1 and abs(fmean(self._log_odds())) < calibration.vote_margin:
             self.rollouts += yield self._noisy(range(self.votes - 1))
         return self._verdict(fmean(self._log_odds()))
+
+    def replay(self, trajectories: Sequence[Trajectory]) -> Rounds:
+        """One given trajectory after each prompt, pooled as the protocol pools its own."""
+        if not trajectories:
+            return self._verdict(0.0)
+        self.rollouts = yield [
+            RolloutRequest(prompt=prompt, max_steps=len(trajectory), prefix=trajectory)
+            for prompt, trajectory in zip(self.prompts, trajectories, strict=True)
+        ]
+        pool = median if self.options.protocol == "paper" else fmean
+        return self._verdict(pool(self._log_odds()))
 
     def _think_until(self, steps: int) -> Generator[list[RolloutRequest], list[Rollout], None]:
         """Start or extend the noise-free rollout in each order."""
