@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from latentgrm.protocol import JudgeOptions as JudgeOptions
     from latentgrm.protocol import Pair as Pair
     from latentgrm.protocol import Verdict as Verdict
+    from latentgrm.training.stage1_trainer import Stage1Config as Stage1Config
+    from latentgrm.training.stage1_trainer import Stage1Trainer as Stage1Trainer
+    from latentgrm.training.stage2_trainer import Stage2Config as Stage2Config
+    from latentgrm.training.stage2_trainer import Stage2Trainer as Stage2Trainer
 
 # Imported on first use: `latentgrm --help` must not load torch, nor judging load TRL.
 _HOMES = {
@@ -16,6 +20,10 @@ _HOMES = {
     "JudgeOptions": "protocol",
     "LatentJudge": "judging.judge",
     "Pair": "protocol",
+    "Stage1Config": "training.stage1_trainer",
+    "Stage1Trainer": "training.stage1_trainer",
+    "Stage2Config": "training.stage2_trainer",
+    "Stage2Trainer": "training.stage2_trainer",
     "Verdict": "protocol",
 }
 __all__ = list(_HOMES)

@@ -1,0 +1,1 @@
+"""Scores with intervals, and the controls that they are read against."""

@@ -1,0 +1,55 @@
+"""A judge's accuracy and cost on labelled pairs."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from latentgrm.data.records import Record
+from latentgrm.protocol import Pair, Verdict
+
+_Z_95 = 1.959964
+_WARM_UP_PAIRS = 4
+
+
+@dataclass(frozen=True)
+class Score:
+    pairs: int
+    accuracy: float
+    """A tie counts as half right."""
+    interval: tuple[float, float]
+    """Wilson's, at 95%."""
+    steps_per_rollout: float
+    steps_per_pair: float
+    cap_hits: int
+    pairs_per_second: float
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    spread = _Z_95**2 / count
+    centre = (share + spread / 2) / (1 + spread)
+    radius = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    return max(0.0, centre - radius), min(1.0, centre + radius)
+
+
+def score(decide: Callable[[Sequence[Pair]], list[Verdict]], records: Sequence[Record]) -> Score:
+    pairs = [record.pair for record in records]
+    if len(pairs) > 10 * _WARM_UP_PAIRS:
+        decide(pairs[:_WARM_UP_PAIRS])
+    start = time.perf_counter()
+    verdicts = decide(pairs)
+    seconds = time.perf_counter() - start
+    credit = sum(
+        0.5 if verdict.winner is None else verdict.winner == record.winner
+        for verdict, record in zip(verdicts, records, strict=True)
+    )
+    steps = sum(verdict.latent_steps for verdict in verdicts)
+    return Score(
+        pairs=len(pairs),
+        accuracy=credit / len(pairs),
+        interval=wilson_interval(credit / len(pairs), len(pairs)),
+        steps_per_rollout=steps / max(1, sum(verdict.rollouts for verdict in verdicts)),
+        steps_per_pair=steps / len(pairs),
+        cap_hits=sum(verdict.cap_hits for verdict in verdicts),
+        pairs_per_second=len(pairs) / seconds,
+    )

@@ -1,0 +1,110 @@
+"""Choose, on labelled validation pairs, when the default protocol may stop thinking."""
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from latentgrm.data.prompt import PromptEncoder
+from latentgrm.data.records import Record
+from latentgrm.judging.plan import Backend, Plan, Rollout, RolloutRequest
+from latentgrm.judging.voting import judged_text, plan_verdict
+from latentgrm.protocol import Calibration, EarlyExit, JudgeOptions
+
+_CANDIDATE_EXITS = 16
+_MAX_EXITS = 3
+"""Each exit costs every pair that passes it a round."""
+_MIN_SAVING = 0.02
+"""The share of all steps that an exit must save to be worth that."""
+
+
+def calibrate(
+    records: Sequence[Record], encoder: PromptEncoder, backend: Backend, typical_steps: int, tolerance: float
+) -> Calibration | None:
+    """Early exits that are expected to turn at most `tolerance` of all verdicts from right to wrong.
+
+    None if there are too few pairs to support that promise: it takes 1 / `tolerance` of them.
+    """
+    allowance = math.floor(tolerance * (len(records) + 1))
+    if not allowance:
+        return None
+    candidates = sorted({typical_steps * index // _CANDIDATE_EXITS for index in range(_CANDIDATE_EXITS)})
+    results = backend.run([_plan_readouts(record, encoder, candidates) for record in records])
+    signs = np.array([1 if record.winner == "A" else -1 for record in records])
+    support = np.array([log_odds for log_odds, _ in results]) * signs[:, None]
+    lengths = np.array([steps for _, steps in results])
+    voted = backend.run(
+        [plan_verdict(record.pair, encoder, JudgeOptions(early_stop=False)) for record in records]
+    )
+    voted_right = np.array(
+        [verdict.winner == record.winner for verdict, record in zip(voted, records, strict=True)]
+    )
+    return Calibration(
+        choose_exits(support[:, :-1], support[:, -1] > 0, lengths, candidates, allowance),
+        choose_vote_margin(support[:, -1], voted_right),
+    )
+
+
+def _plan_readouts(
+    record: Record, encoder: PromptEncoder, steps: list[int]
+) -> Plan[tuple[list[float], float]]:
+    """Log-odds for A after each count of steps and at the end, and the thought's length, over both orders."""
+    pair, cap = judged_text(record.pair, JudgeOptions()), encoder.settings.max_steps
+    prompts = (encoder.encode(pair), encoder.encode(pair.swapped()))
+
+    def rounds() -> Generator[list[RolloutRequest], list[Rollout], tuple[list[float], float]]:
+        requests = [RolloutRequest(prompt=prompt, max_steps=cap) for prompt in prompts]
+        whole = yield requests
+        readouts = []
+        for count in steps:
+            cut = [rollout.trajectory[:count] for rollout in whole]
+            readouts.append(
+                (yield [replace(r, prefix=c, max_steps=len(c)) for r, c in zip(requests, cut, strict=True)])
+            )
+        log_odds = [(given.log_odds - swapped.log_odds) / 2 for given, swapped in [*readouts, whole]]
+        return log_odds, sum(len(rollout.trajectory) for rollout in whole) / 2
+
+    return Plan(prompts, 1, cap, rounds())
+
+
+def choose_exits(
+    support: np.ndarray,
+    right_in_full: np.ndarray,
+    lengths: np.ndarray,
+    candidates: Sequence[int],
+    allowance: int,
+) -> tuple[EarlyExit, ...]:
+    """`support` [pairs, candidates] holds the log-odds of the true winner at each candidate exit.
+
+    A harmful read-out is wrong where the whole thought is right. With a margin just above the k-th most
+    confident of them, a new pair is harmed with probability at most k / (pairs + 1). The k of all exits
+    add up to `allowance`, and each unit goes where it saves most steps.
+    """
+
+    def margin(column: int, rank: int) -> float:
+        harmful = np.sort(-support[(support[:, column] <= 0) & right_in_full, column])[::-1]
+        if rank > len(harmful):  # Below every margin seen, nothing is known.
+            return max(float(np.abs(support[:, column]).min()), math.ulp(0))
+        return math.nextafter(float(harmful[rank - 1]), math.inf)
+
+    def cost(ranks: dict[int, int]) -> float:
+        steps = lengths.copy()
+        for column, rank in ranks.items():
+            exits = np.abs(support[:, column]) >= margin(column, rank)
+            steps[exits] = np.minimum(steps[exits], candidates[column])
+        return steps.sum() + _MIN_SAVING * lengths.sum() * len(ranks)
+
+    ranks: dict[int, int] = {}
+    for _ in range(allowance):
+        columns = ranks if len(ranks) == _MAX_EXITS else range(len(candidates))
+        ranks = min([ranks, *(ranks | {column: ranks.get(column, 0) + 1} for column in columns)], key=cost)
+    return tuple(EarlyExit(candidates[column], margin(column, ranks[column])) for column in sorted(ranks))
+
+
+def choose_vote_margin(support: np.ndarray, voted_right: np.ndarray) -> float:
+    """The lowest margin at which voting below it is most accurate. `support` is the noise-free log-odds."""
+    order = np.argsort(np.abs(support))
+    gains = np.cumsum(voted_right[order].astype(int) - (support[order] > 0))
+    best = int(gains.argmax())
+    return math.nextafter(float(abs(support[order[best]])), math.inf) if gains[best] > 0 else 0.0

@@ -1,0 +1,146 @@
+"""What both stages add to TRL's `SFTTrainer`: examples, per-example losses and sharded validation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, TypeVar
+
+import torch
+from accelerate.utils import gather_object
+from datasets import Dataset
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import AutoTokenizer
+from transformers.trainer_utils import EvalLoopOutput
+from trl import SFTConfig, SFTTrainer
+from trl.models.utils import _ForwardRedirection
+from trl.trainer.utils import create_model_from_path
+
+from latentgrm.data.markers import fit_settings
+from latentgrm.latent import draw_key
+from latentgrm.protocol import CONFIG_KEY, InputError, JudgeSettings
+from latentgrm.training.examples import Example, batches, collate
+
+T = TypeVar("T")
+
+
+@dataclass
+class LatentConfig(SFTConfig):
+    remove_unused_columns: bool = False
+    weight_decay: float = 0.01
+    ddp_find_unused_parameters: bool | None = False
+    logging_nan_inf_filter: bool = False
+
+
+def open_backbone(
+    model: Any, args: SFTConfig, tokenizer: Any, settings: JudgeSettings | None
+) -> tuple[Any, Any, JudgeSettings]:
+    """The model, its tokenizer and the judge's settings, filling in what the caller left out."""
+    if isinstance(model, str):
+        options = {"device_map": None, "trust_remote_code": args.trust_remote_code}
+        model = create_model_from_path(model, **(options | (args.model_init_kwargs or {})))
+    tokenizer = tokenizer or AutoTokenizer.from_pretrained(model.config.name_or_path, trust_remote_code=False)
+    if settings is None:
+        is_judge = getattr(model.config, CONFIG_KEY, {}).get("reasoning") == "latent"
+        settings = JudgeSettings.from_config(model.config) if is_judge else fit_settings(tokenizer)
+    settings.write_to(model.config)
+    return model, tokenizer, settings
+
+
+class LatentTrainer(SFTTrainer):
+    """The loss is a mean over all examples of an optimiser step, however they are split into batches."""
+
+    loss_is_scaled_for_ga = True
+
+    def __init__(self, model: Any, args: LatentConfig, settings: JudgeSettings, **kwargs: Any) -> None:
+        self.settings = settings
+        super().__init__(model, args, data_collator=collate, **kwargs)
+        zero = self.accelerator.state.deepspeed_plugin
+        if self.is_fsdp_enabled or (zero and zero.zero_stage == 3):
+            raise InputError("Sharded weights (FSDP, ZeRO-3) are not supported. Launch with DDP.")
+
+    def example_losses(self, examples: Sequence[Example], epoch: int) -> dict[str, Tensor]:
+        """`loss`, and any other figures to log, each [examples]."""
+        raise NotImplementedError
+
+    def validation_metrics(self, dataset: Dataset) -> dict[str, float]:
+        """Figures beyond the losses, the same on every process."""
+        raise NotImplementedError
+
+    def visit_key(self, example: Example, epoch: int) -> int:
+        return draw_key(self.args.seed, example.key, epoch)
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        examples, epoch = inputs["examples"], int(self.state.epoch or 0)
+
+        def forward(epoch: int) -> dict[str, Tensor]:
+            with self.accelerator.autocast():
+                return self.example_losses(examples, epoch)
+
+        # DDP synchronises gradients only for work done inside its own forward call.
+        losses = (
+            forward(epoch)
+            if model is self.model
+            else _ForwardRedirection()(model, self.model, forward, epoch)
+        )
+        per_example = losses.pop("loss")
+        if not per_example.isfinite().all():
+            raise FloatingPointError(
+                f"The loss is not finite at step {self.state.global_step}: lower the rate."
+            )
+        for name, values in losses.items():
+            self._metrics["train"][name].extend(values.tolist())
+        loss = per_example.sum() / (num_items_in_batch or len(examples))
+        return (loss, losses) if return_outputs else loss
+
+    def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> float:
+        """Examples in this step for each process, as DDP averages gradients over processes."""
+        count = torch.tensor(float(sum(len(batch["examples"]) for batch in batch_samples)), device=device)
+        return self.accelerator.reduce(count, "mean").item()
+
+    def map_examples(
+        self,
+        dataset: Dataset,
+        function: Callable[[list[Example]], Sequence[T]],
+        batch_size: int | None = None,
+    ) -> list[T]:
+        """One result an example, in order and on every process, each having computed its share."""
+        edges = [len(dataset) * rank // self.args.world_size for rank in range(self.args.world_size + 1)]
+        share = range(edges[self.args.process_index], edges[self.args.process_index + 1])
+        was_training = self.model.training
+        self.model.eval()
+        results: list[T] = []
+        quiet = self.args.disable_tqdm or not self.is_world_process_zero()
+        with (
+            torch.no_grad(),
+            self.accelerator.autocast(),
+            tqdm(total=len(share), disable=quiet, leave=False, delay=5) as progress,
+        ):
+            for examples in (
+                batches(dataset.select(share), batch_size or self.args.eval_batch_size) if share else ()
+            ):
+                results.extend(function(examples))
+                progress.update(len(examples))
+        self.model.train(was_training)
+        return gather_object(results)
+
+    def evaluation_loop(
+        self, dataloader: Any, description: str, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
+    ) -> EvalLoopOutput:
+        def losses(examples: list[Example]) -> list[dict[str, float]]:
+            columns = {
+                name: values.tolist() for name, values in self.example_losses(examples, epoch=0).items()
+            }
+            return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+        self.model.eval()
+        rows = self.map_examples(dataloader.dataset, losses)
+        metrics = {name: fmean(row[name] for row in rows) for name in rows[0]}
+        metrics |= self.validation_metrics(dataloader.dataset)
+        named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+        return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=len(rows))
+
+    def _send_telemetry(self) -> None:
+        """TRL would report this run to the Hub."""

@@ -1,0 +1,105 @@
+"""Records as token ids and chunk boundaries: the dataset that the trainers read."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from datasets import Dataset, Features, List, Value
+from tqdm.auto import tqdm
+
+from latentgrm.chunking import Chunker
+from latentgrm.data.prompt import PromptEncoder
+from latentgrm.data.records import Record
+from latentgrm.judging.voting import judged_text
+from latentgrm.latent import Trajectory, draw_key
+from latentgrm.protocol import InputError, JudgeOptions, JudgeSettings
+
+_FEATURES = Features(
+    key=Value("int64"),
+    prompt_ids=List(Value("int32")),
+    trace_ids=List(Value("int32")),
+    boundaries=List(Value("int32")),
+    winner=Value("int8"),
+)
+
+
+@dataclass(frozen=True)
+class Example:
+    key: int
+    """Stands for the record's content in random draws."""
+    prompt_ids: list[int]
+    trace_ids: list[int]
+    boundaries: list[int]
+    """The index in `trace_ids` of each chunk's end."""
+    winner: int
+    """0 for A, 1 for B."""
+    latents: Trajectory | None = None
+    """The encoder's noise-free latents, one a chunk, once they are exported."""
+
+
+def answer_ids(example: Example, settings: JudgeSettings, eos_id: int) -> list[int]:
+    """What follows a thought: the closing tokens, the winner's label and the end of the turn."""
+    return [*settings.closing_ids, settings.label_ids[example.winner], eos_id]
+
+
+def collate(rows: Sequence[dict[str, Any]]) -> dict[str, list[Example]]:
+    """No tensors yet: what an example feeds the model depends on the epoch's draws."""
+    return {"examples": [_example(row) for row in rows]}
+
+
+def batches(dataset: Dataset, size: int) -> Iterator[list[Example]]:
+    for columns in dataset.iter(size):
+        yield [_example(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+
+
+def _example(row: dict[str, Any]) -> Example:
+    latents = None
+    if "latent_ids" in row:
+        latents = Trajectory(torch.tensor(row["latent_ids"]), torch.tensor(row["latent_weights"]))
+    return Example(**{name: row[name] for name in _FEATURES}, latents=latents)
+
+
+def with_latents(dataset: Dataset, latents: Sequence[Trajectory]) -> Dataset:
+    columns = {
+        "latent_ids": [list(trajectory.token_ids.int().numpy()) for trajectory in latents],
+        "latent_weights": [list(trajectory.weights.numpy()) for trajectory in latents],
+    }
+    dataset = dataset.select_columns(list(_FEATURES))
+    for name, values in columns.items():
+        dataset = dataset.add_column(name, values)
+    return dataset
+
+
+def build_dataset(
+    records: Iterable[tuple[str, Record]],
+    encoder: PromptEncoder,
+    chunker: Chunker,
+    on_fault: Callable[[str, InputError], None],
+) -> Dataset:
+    """Tokenise and chunk records, each given with its place. An unfit one goes to `on_fault` and is left out."""
+    accepted = []
+    for place, record in records:
+        try:
+            if not record.trace:
+                raise InputError("no trace in the `judge` column")
+            accepted.append((place, record, encoder.encode(judged_text(record.pair, JudgeOptions()))))
+        except InputError as fault:
+            on_fault(place, fault)
+    columns: dict[str, list[Any]] = {name: [] for name in _FEATURES}
+    chunked = chunker.chunk_many(record.trace or "" for _, record, _ in accepted)
+    progress = tqdm(chunked, "Chunking", total=len(accepted), delay=2)
+    for (place, record, prompt), trace in zip(accepted, progress, strict=True):
+        if (steps := len(trace.boundaries)) > (cap := encoder.settings.max_steps):
+            on_fault(place, InputError(f"the trace needs {steps} latent steps; `max_steps` is {cap}"))
+            continue
+        row = (
+            draw_key(prompt, record.trace),
+            prompt,
+            trace.token_ids,
+            trace.boundaries,
+            "AB".index(record.winner),
+        )
+        for column, value in zip(columns.values(), row, strict=True):
+            column.append(value)
+    return Dataset.from_dict(columns, features=_FEATURES)

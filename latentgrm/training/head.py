@@ -1,0 +1,35 @@
+"""Log-probabilities from hidden states, without the [tokens, vocabulary] logits."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from trl.kernels import ChunkedLogProbFunction
+
+_VOCABULARY_TILE = 8192
+
+
+def log_probs(model: Any, hidden: Tensor, token_ids: Tensor) -> Tensor:
+    """Full-vocabulary log-probabilities of ids [n] or [n, K], from hidden states [n, H]."""
+    head = model.get_output_embeddings()
+    several = token_ids.dim() == 2
+    targets, score_ids = (token_ids[:, 0].contiguous(), token_ids) if several else (token_ids, None)
+    outputs = ChunkedLogProbFunction.apply(
+        hidden, head.weight, head.bias, targets, 1.0, _VOCABULARY_TILE, None, 1.0, (), None, score_ids, None
+    )
+    return outputs[-1] if several else outputs[0]
+
+
+def row_means(values: Tensor, counts: Sequence[int]) -> Tensor:
+    """The mean [rows] of each row's share of `values` [sum of counts]."""
+    sizes = torch.tensor(counts, device=values.device)
+    owners = torch.repeat_interleave(sizes, output_size=len(values))
+    return values.new_zeros(len(counts)).index_add(0, owners, values) / sizes
+
+
+def cross_entropy(model: Any, hidden: Sequence[Tensor], targets: Sequence[Sequence[int]]) -> Tensor:
+    """Each row's mean cross-entropy [rows], where `hidden[row][i]` predicts `targets[row][i]`."""
+    flat_targets = torch.tensor(list(chain.from_iterable(targets)), device=hidden[0].device)
+    return row_means(-log_probs(model, torch.cat(list(hidden)), flat_targets), list(map(len, targets)))

@@ -1,0 +1,40 @@
+"""Whether the encoder's latents still carry anything. The reconstruction loss falls even when they do not."""
+
+from collections.abc import Sequence
+
+import torch
+
+from latentgrm.latent import Trajectory
+from latentgrm.protocol import InputError
+
+_WEIGHT_THAT_COUNTS = 0.05
+_SATURATED = 0.95
+_LATENTS_PER_EXPECTED_TOKEN = 8
+
+
+class LatentCollapse(InputError):
+    pass
+
+
+def latent_health(latents: Sequence[Trajectory]) -> dict[str, float]:
+    """The mean weight of a latent's top token, and how many tokens carry 5% of any latent."""
+    token_ids = torch.cat([thought.token_ids for thought in latents])
+    weights = torch.cat([thought.weights for thought in latents])
+    counts = (weights >= _WEIGHT_THAT_COUNTS) | (weights == weights.amax(-1, keepdim=True))
+    return {
+        "latents": len(weights),
+        "top_weight": weights.amax(-1).mean().item(),
+        "distinct_tokens": len(token_ids[counts].unique()),
+    }
+
+
+def check_health(health: dict[str, float], min_distinct_tokens: int, phase: str, finished: bool) -> None:
+    """An untrained encoder may repeat itself and recover, unless its softmax is too sharp to pass a gradient."""
+    expected = min(min_distinct_tokens, health["latents"] / _LATENTS_PER_EXPECTED_TOKEN)
+    if health["distinct_tokens"] < expected and (finished or health["top_weight"] > _SATURATED):
+        raise LatentCollapse(
+            f"The latents collapsed in Stage 1's {phase} phase: {health['latents']:,} of them use "
+            f"{health['distinct_tokens']} distinct tokens, with a mean top weight of {health['top_weight']:.2f}. "
+            "A judge trained on them would learn nothing from the traces. Add an `anchor` phase before the "
+            "others, and set `anchor_weight: 1` for Stage 1."
+        )

@@ -1,0 +1,178 @@
+"""A YAML recipe: everything that one run of `latentgrm train` does."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from latentgrm.data.prompt import DEFAULT_TEMPLATE
+from latentgrm.protocol import InputError
+
+Section = dict[str, Any]
+"""Fields of a trainer's config, and `global_batch_size`."""
+
+
+def refuse_unknown(keys: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for key in keys:
+        if key not in known:
+            hint = "".join(
+                f"; did you mean {match!r}?" for match in difflib.get_close_matches(str(key), known, 1)
+            )
+            raise InputError(f"unknown key {key!r}{hint}")
+
+
+class _Strict(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_keys(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            refuse_unknown(values, cls.model_fields)
+        return values
+
+
+class DataRecipe(_Strict):
+    train: str | None = None
+    """A file or a hub id."""
+    generated: int | None = Field(None, gt=0)
+    """In place of `train`: this many records of the generated task."""
+    validation: str | None = None
+    test: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    columns: str | None = None
+    validation_fraction: float = Field(0.02, gt=0, lt=1)
+    test_fraction: float = Field(0.0, ge=0, lt=1)
+    swap: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> "DataRecipe":
+        if (self.train is None) == (self.generated is None):
+            raise InputError("give either `train` or `generated`")
+        return self
+
+
+class JudgeRecipe(_Strict):
+    """Arguments of `fit_settings`."""
+
+    template: str = DEFAULT_TEMPLATE
+    labels: tuple[str, str] = ("A", "B")
+    top_k: int = Field(10, gt=0)
+    noise_scale: float = Field(1.0, ge=0, allow_inf_nan=False)
+    max_steps: int = Field(256, gt=0)
+    max_prompt_tokens: int = Field(6144, gt=0)
+    rubric_source: str = "the training data"
+
+
+class ChunkingRecipe(_Strict):
+    """Arguments of `Chunker`."""
+
+    rate: float = Field(8, ge=1, allow_inf_nan=False)
+    method: Literal["semantic", "fixed"] = "semantic"
+    spacy_model: str = "en_core_web_sm"
+
+
+class LoraRecipe(_Strict):
+    """Arguments of PEFT's `LoraConfig`."""
+
+    r: int = Field(64, gt=0)
+    lora_alpha: int = Field(128, gt=0)
+    lora_dropout: float = Field(0.1, ge=0, lt=1)
+    target_modules: str | list[str] = "all-linear"
+
+
+class Recipe(_Strict):
+    output_dir: Path
+    seed: int = Field(42, ge=0, lt=2**32)
+    model: str | None = None
+    """A chat model's folder or hub id."""
+    from_scratch: dict[str, Any] | None = None
+    """In place of `model`: fields of `Qwen3Config` for an untrained one."""
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """Of the backbone's weights. By default bfloat16 under LoRA on a GPU, and otherwise float32."""
+    lora: LoraRecipe | None = LoraRecipe()
+    """Null for full fine-tuning."""
+    data: DataRecipe
+    judge: JudgeRecipe = JudgeRecipe()
+    chunking: ChunkingRecipe = ChunkingRecipe()
+    start_from_explicit: bool = False
+    calibration_tolerance: float = Field(0.005, ge=0, lt=1)
+
+    trainer: Section = {}
+    verdict_only: Section | None = None
+    explicit: Section | None = None
+    stage1: Section = {}
+    anchor: Section | None = None
+    encoder: Section | None = {}
+    decoder: Section | None = {}
+    joint: Section | None = {}
+    stage2: Section = {}
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> "Recipe":
+        if (self.model is None) == (self.from_scratch is None):
+            raise InputError("give either `model` or `from_scratch`")
+        if self.from_scratch is not None and self.lora:
+            raise InputError("an untrained model needs all its weights trained: set `lora: null`")
+        if self.start_from_explicit and self.explicit is None:
+            raise InputError("`start_from_explicit` needs an `explicit` section")
+        if all(phase is None for phase in (self.anchor, self.encoder, self.joint)):
+            raise InputError("no phase trains the encoder: keep `anchor`, `encoder` or `joint`")
+        return self
+
+
+def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """`overrides` are command-line words: `--seed 1 --stage2.learning_rate=1e-4`."""
+    try:
+        with Path(path).open("rb") as file:
+            values = yaml.load(file, _UniqueKeyLoader)
+        if not isinstance(values, dict):
+            raise InputError("a recipe is a YAML mapping")
+        _override(values, overrides)
+        return Recipe.model_validate(values)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except (InputError, yaml.YAMLError) as error:
+        raise InputError(f"{path}: {error}") from None
+    except ValidationError as error:
+        faults = (
+            ": ".join(
+                filter(None, [".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")])
+            )
+            for fault in error.errors()
+        )
+        raise InputError(f"{path}: {'; '.join(faults)}") from None
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML would silently drop the first of two equal keys, and a whole section with it."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise InputError(f"{repeated[0]!r} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def _override(values: dict[str, Any], overrides: Sequence[str]) -> None:
+    words = iter(overrides)
+    for word in words:
+        flag, has_value, text = word.partition("=")
+        value = text if has_value else next(words, None)
+        if not flag.startswith("--") or value is None:
+            raise InputError(f"expected `--key value`, not {word!r}")
+        *sections, key = flag[2:].replace("-", "_").split(".")
+        target = values
+        for section in sections:
+            if not isinstance(target.get(section) or {}, dict):
+                raise InputError(f"{section!r} is not a section")
+            target[section] = target = dict(target.get(section) or {})
+        target[key] = yaml.safe_load(value)
+
+
+def field_names(config_class: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(config_class) if field.init]

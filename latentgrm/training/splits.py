@@ -1,0 +1,137 @@
+"""A recipe's records: read, split by instruction, augmented, and saved ready for training."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from datasets import Dataset, load_from_disk
+
+from latentgrm.chunking import Chunker
+from latentgrm.data.files import read_records
+from latentgrm.data.prompt import PromptEncoder
+from latentgrm.data.records import Record, parse_record
+from latentgrm.data.split import instruction_hash, split_by_instruction
+from latentgrm.data.swap import swap_record
+from latentgrm.data.task import generate_records
+from latentgrm.judging.voting import plan_verdict
+from latentgrm.protocol import InputError, JudgeOptions
+from latentgrm.training.examples import build_dataset
+from latentgrm.training.recipe import DataRecipe
+
+logger = logging.getLogger(__name__)
+
+Placed = tuple[str, Record]
+"""A record and where it came from."""
+
+_FAULTS_SHOWN = 20
+_LEFT_OUT = "left_out.jsonl"
+
+
+@dataclass
+class Splits:
+    train: list[Placed] = field(default_factory=list)
+    validation: list[Placed] = field(default_factory=list)
+    test: list[Placed] = field(default_factory=list)
+    left_out: list[tuple[str, str]] = field(default_factory=list)
+
+    def leave_out(self, place: str, fault: object) -> None:
+        self.left_out.append((place, str(fault)))
+
+    def by_name(self) -> dict[str, list[Placed]]:
+        return {"train": self.train, "validation": self.validation, "test": self.test}
+
+
+def read_splits(data: DataRecipe) -> Splits:
+    splits = Splits()
+
+    def read(source: str, split: str | None = None, revision: str | None = None) -> list[Placed]:
+        records = []
+        for place, record in read_records(source, data.columns, split, revision):
+            if isinstance(record, InputError):
+                splits.leave_out(place, record)
+            else:
+                records.append((place, record))
+        if not records:
+            raise InputError(
+                f"{source} has no usable record. The last fault: {': '.join(splits.left_out[-1])}"
+            )
+        return records
+
+    def hold_out(source: str | None, fraction: float) -> list[Placed]:
+        if source is None:
+            splits.train, held = split_by_instruction(splits.train, fraction, _instruction)
+            return held
+        held = read(source)
+        unseen = {instruction_hash(_instruction(item)) for item in held}
+        kept = []
+        for item in splits.train:
+            if instruction_hash(_instruction(item)) in unseen:
+                splits.leave_out(item[0], f"its instruction is also in {source}")
+            else:
+                kept.append(item)
+        splits.train = kept
+        return held
+
+    if data.train is None:
+        rows = enumerate(generate_records(data.generated or 0, seed=0), 1)
+        splits.train = [(f"generated row {number}", parse_record(row)) for number, row in rows]
+    else:
+        splits.train = read(data.train, data.split, data.revision)
+    splits.test = hold_out(data.test, data.test_fraction)
+    splits.validation = hold_out(data.validation, data.validation_fraction)
+    if data.swap:
+        swapped = [
+            (f"{place}, swapped", twin) for place, record in splits.train if (twin := swap_record(record))
+        ]
+        logger.info("%d of %d training records can be swapped safely", len(swapped), len(splits.train))
+        splits.train += swapped
+    return splits
+
+
+def save_splits(splits: Splits, encoder: PromptEncoder, chunker: Chunker, folder: Path) -> None:
+    """Datasets for the trainers, and the held-out records as files that `latentgrm judge` reads."""
+    for name in ("validation", "test"):
+        records, judgeable = splits.by_name()[name], []
+        for place, record in records:
+            try:
+                plan_verdict(record.pair, encoder, JudgeOptions())
+                judgeable.append((place, record))
+            except InputError as fault:
+                splits.leave_out(place, fault)
+        records[:] = judgeable
+        if records:
+            _write_lines(folder / f"{name}.jsonl", [record.to_row() for _, record in records])
+    datasets = {
+        name: build_dataset(splits.by_name()[name], encoder, chunker, splits.leave_out)
+        for name in ("train", "validation")
+    }
+    _write_lines(folder / _LEFT_OUT, [{"row": place, "fault": fault} for place, fault in splits.left_out])
+    for place, reason in splits.left_out[:_FAULTS_SHOWN]:
+        logger.warning("Left out %s: %s", place, reason)
+    for name, dataset in datasets.items():
+        if not len(dataset):
+            raise InputError(f"No record is left for the {name} set; see {folder / _LEFT_OUT}.")
+        dataset.save_to_disk(folder / name)
+    counts = (len(datasets["train"]), len(datasets["validation"]), len(splits.test), len(splits.left_out))
+    logger.info(
+        "%d records to train on, %d to validate, %d to test; %d left out (data/%s)", *counts, _LEFT_OUT
+    )
+
+
+def load_datasets(folder: Path) -> dict[str, Dataset]:
+    """As keyword arguments of a trainer. In memory, so that no cache file is written beside them."""
+    names = {"train_dataset": "train", "eval_dataset": "validation"}
+    return {argument: load_from_disk(folder / name, keep_in_memory=True) for argument, name in names.items()}
+
+
+def load_records(path: Path) -> list[Record]:
+    return [record for _, record in read_records(path) if isinstance(record, Record)]
+
+
+def _instruction(item: Placed) -> str:
+    return item[1].pair.instruction
+
+
+def _write_lines(path: Path, rows: list[dict[str, str]]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))

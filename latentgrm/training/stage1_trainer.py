@@ -1,0 +1,207 @@
+"""Stage 1: learn to compress each chunk of a written evaluation into one latent."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import PeftConfig
+from torch import Tensor
+from transformers import set_seed
+
+from latentgrm.chunking import Chunker
+from latentgrm.data.prompt import PromptEncoder
+from latentgrm.data.records import Record, parse_record
+from latentgrm.latent import Trajectory, draw_key
+from latentgrm.protocol import InputError, JudgeSettings
+from latentgrm.training.autoencoder import TraceAutoencoder
+from latentgrm.training.base_trainer import LatentConfig, LatentTrainer, open_backbone
+from latentgrm.training.examples import Example, build_dataset, with_latents
+from latentgrm.training.health import check_health, latent_health
+
+logger = logging.getLogger(__name__)
+
+PHASES = ("anchor", "encoder", "decoder", "joint")
+_HEALTH_SAMPLE = 64
+
+
+@dataclass
+class Stage1Config(LatentConfig):
+    phase: str = field(default="encoder", metadata={"help": "Which half learns.", "choices": PHASES})
+    learning_rate: float = 3e-5
+    warmup_steps: float = 0.05
+    anchor_weight: float = field(
+        default=0.0, metadata={"help": "Weight of the loss that ties each latent to its chunk's tokens."}
+    )
+    min_distinct_tokens: int = field(
+        default=8, metadata={"help": "Training stops if the latents collapse onto fewer tokens than this."}
+    )
+
+    def __post_init__(self) -> None:
+        if self.phase not in PHASES:
+            raise InputError(f"phase must be one of {', '.join(PHASES)}, not {self.phase!r}")
+        if self.load_best_model_at_end:
+            raise InputError("Stage 1 keeps its last weights: its loss does not show which latents are best.")
+        super().__post_init__()
+
+
+class Stage1Trainer(LatentTrainer):
+    """Trains one phase. Pass `trainer.model` on to the next, and call `export_targets` after the last.
+
+    `model` is a backbone, its name, or an earlier phase's `TraceAutoencoder`. A dataset has OpenRubrics'
+    columns, or is an earlier trainer's. Without `eval_dataset`, health is measured on training examples.
+    """
+
+    model: TraceAutoencoder
+
+    def __init__(
+        self,
+        model: Any,
+        args: Stage1Config,
+        train_dataset: Dataset,
+        eval_dataset: Dataset | None = None,
+        processing_class: Any = None,
+        peft_config: PeftConfig | None = None,
+        settings: JudgeSettings | None = None,
+        chunker: Chunker | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if isinstance(model, TraceAutoencoder):
+            if peft_config or settings:
+                raise InputError(
+                    "`peft_config` and `settings` belong to the first phase; later ones keep them."
+                )
+            _, processing_class, settings = open_backbone(
+                model.decoder, args, processing_class, model.settings
+            )
+        else:
+            set_seed(args.seed)
+            backbone, processing_class, settings = open_backbone(model, args, processing_class, settings)
+            model = TraceAutoencoder(backbone, settings, peft_config)
+        model.choose_trained(encoder=args.phase != "decoder", decoder=args.phase in ("decoder", "joint"))
+        self.chunker = chunker
+        self.processing_class, self.settings = processing_class, settings
+        train_dataset = self._prepare_dataset(train_dataset)
+        if eval_dataset is None:
+            eval_dataset = train_dataset.select(range(min(_HEALTH_SAMPLE, len(train_dataset))))
+        # TRL sets itself up around a language model. The whole autoencoder then takes that model's place.
+        super().__init__(
+            model.decoder,
+            args,
+            settings,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            **kwargs,
+        )
+        self.model = self.model_wrapped = self.callback_handler.model = model.to(args.device)
+        self._latents_are_stored = False
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # A frozen encoder and head give the same latents each epoch. Within one, stopping at the frontier wins.
+        head_learns = self.model.decoder.get_output_embeddings().weight.requires_grad
+        if self.args.phase == "decoder" and not head_learns and self.planned_epochs() > 1:
+            self.train_dataset: Dataset = self.export_targets()
+            self._latents_are_stored = True
+        output = super().train(*args, **kwargs)
+        self._check(self.evaluate(), finished=True)
+        return output
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        metrics = super().evaluate(*args, **kwargs)
+        if self.is_in_train:
+            self._check(metrics, finished=False)
+        return metrics
+
+    def export_targets(self, dataset: Dataset | None = None) -> Dataset:
+        """The dataset, by default the training set, with the noise-free latents that Stage 2 learns."""
+        dataset = self._prepare_dataset(self.train_dataset if dataset is None else dataset)
+        return with_latents(dataset, self.map_examples(dataset, self._latents))
+
+    def planned_epochs(self) -> float:
+        if self.args.max_steps <= 0:
+            return self.args.num_train_epochs
+        return self.args.max_steps * self.get_total_train_batch_size(self.args) / len(self.train_dataset)
+
+    def frontier(self, example: Example, epoch: int) -> int:
+        """How many chunks the decoder is given as latents on this visit: from one to all."""
+        return 1 + draw_key(self.visit_key(example, epoch), self.args.phase) % len(example.boundaries)
+
+    def example_losses(self, examples: Sequence[Example], epoch: int) -> dict[str, Tensor]:
+        model, phase = self.model, self.args.phase
+        if phase == "anchor":
+            return {"loss": model.anchor_loss(examples, model.encode(examples).logits)}
+        frontiers = [self.frontier(example, epoch) for example in examples]
+        anchored = bool(self.args.anchor_weight) and model.trains_encoder
+        if self._latents_are_stored and model.training:
+            latents = [example.latents for example in examples if example.latents]
+        else:
+            latents, logits = model.encode(examples, None if anchored else frontiers)
+        latents = [thought[:frontier] for thought, frontier in zip(latents, frontiers, strict=True)]
+        reconstruction = model.reconstruction_loss(examples, latents, self.processing_class.eos_token_id)
+        if not anchored:
+            return {"loss": reconstruction}
+        anchor = model.anchor_loss(examples, logits)
+        loss = reconstruction + self.args.anchor_weight * anchor
+        return {"loss": loss, "reconstruction_loss": reconstruction, "anchor_loss": anchor}
+
+    def validation_metrics(self, dataset: Dataset) -> dict[str, float]:
+        latents = self.map_examples(dataset, self._latents)
+
+        def accuracy(thoughts: list[Trajectory]) -> float:
+            return fmean(self.map_examples(with_latents(dataset, thoughts), self._is_right))
+
+        # Half the set away, because neighbours may be a pair and its swapped copy.
+        half = len(latents) // 2
+        shuffled = latents[half:] + latents[:half]
+        return latent_health(latents) | {
+            "accuracy_own": accuracy(latents),
+            "accuracy_shuffled": accuracy(shuffled),
+        }
+
+    def _latents(self, examples: list[Example]) -> list[Trajectory]:
+        # Copied, so that no trajectory keeps or pickles its whole batch's storage.
+        return [
+            Trajectory(thought.token_ids.to("cpu", copy=True), thought.weights.to("cpu", copy=True))
+            for thought in self.model.encode(examples).latents
+        ]
+
+    def _is_right(self, examples: list[Example]) -> list[bool]:
+        log_odds = self.model.verdict_log_odds(examples, [e.latents for e in examples if e.latents]).cpu()
+        return ((log_odds < 0) == torch.tensor([example.winner for example in examples])).tolist()
+
+    def _check(self, metrics: dict[str, float], finished: bool) -> None:
+        health = {name.removeprefix("eval_"): value for name, value in metrics.items()}
+        check_health(health, self.args.min_distinct_tokens, self.args.phase, finished)
+
+    def _prepare_dataset(self, dataset: Dataset, *_: Any, **__: Any) -> Dataset:
+        if "prompt_ids" in dataset.column_names:
+            return dataset
+
+        def report(place: str, fault: InputError) -> None:
+            logger.warning("Left out %s: %s", place, fault)
+
+        def records() -> Iterator[tuple[str, Record]]:
+            for index, row in enumerate(dataset):
+                try:
+                    yield f"row {index}", parse_record(row)
+                except InputError as fault:
+                    report(f"row {index}", fault)
+
+        self.chunker = self.chunker or Chunker(self.processing_class)
+        prepared = build_dataset(
+            records(), PromptEncoder(self.processing_class, self.settings), self.chunker, report
+        )
+        if not len(prepared):
+            raise InputError("None of the dataset's rows can be trained on; the log names each one's fault.")
+        return prepared
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self.args.should_save:
+            self.model.save(output_dir or self.args.output_dir)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self.model.load(resume_from_checkpoint)

@@ -1,0 +1,94 @@
+"""From a recipe's sections to each stage's trainer config."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from trl import SFTConfig, TrlParser
+
+from latentgrm.protocol import InputError
+from latentgrm.training.recipe import Recipe, Section, field_names, refuse_unknown
+from latentgrm.training.stage1_trainer import PHASES, Stage1Config
+from latentgrm.training.stage2_trainer import Stage2Config
+
+BASELINES = ("verdict_only", "explicit")
+CONFIG_CLASSES = {
+    **dict.fromkeys(BASELINES, SFTConfig),
+    **dict.fromkeys(PHASES, Stage1Config),
+    "stage2": Stage2Config,
+}
+
+_DEFAULTS = {
+    "per_device_train_batch_size": 2,
+    "warmup_steps": 0.05,
+    "weight_decay": 0.01,
+    "logging_steps": 0.05,
+    "save_steps": 0.1,
+    "save_total_limit": 2,
+    "eval_steps": 0.25,
+}
+_SET_BY_THE_PIPELINE = ("output_dir", "phase", "max_length", "packing", "dataset_kwargs", "model_init_kwargs")
+_WITHOUT_EFFECT_ON_WEIGHTS = (
+    "activation_checkpointing",
+    "dataloader_num_workers",
+    "disable_tqdm",
+    "log_level",
+    "logging_steps",
+    "per_device_eval_batch_size",
+    "report_to",
+    "run_name",
+    "save_steps",
+    "save_total_limit",
+)
+
+
+def stage_names(recipe: Recipe) -> list[str]:
+    return [name for name in CONFIG_CLASSES if getattr(recipe, name) is not None]
+
+
+def stage_section(recipe: Recipe, name: str) -> Section:
+    """A stage's own section over `stage1`, if it is a phase of that, over `trainer`."""
+    shared = recipe.stage1 | {"phase": name} if name in PHASES else {}
+    return {"seed": recipe.seed} | recipe.trainer | shared | getattr(recipe, name)
+
+
+def deciding_fields(recipe: Recipe, name: str) -> Section:
+    """The fields whose change makes a stage's output stale."""
+    return {
+        key: value
+        for key, value in stage_section(recipe, name).items()
+        if key not in _WITHOUT_EFFECT_ON_WEIGHTS
+    }
+
+
+def stage_config(recipe: Recipe, name: str, folder: Path, num_processes: int) -> Any:
+    config_class = CONFIG_CLASSES[name]
+    has_gpu = torch.cuda.is_available()
+    fields: Section = {"use_cpu": not has_gpu, "bf16": has_gpu, "dataloader_pin_memory": False, **_DEFAULTS}
+    if name in BASELINES:
+        fields |= {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
+    else:
+        fields["eval_strategy"] = "steps"
+    try:
+        known = {*field_names(config_class), "global_batch_size"}.difference(_SET_BY_THE_PIPELINE)
+        section = stage_section(recipe, name)
+        refuse_unknown(section.keys() - ({"phase"} if name in PHASES else set()), known)
+        fields |= section | {"output_dir": str(folder)}
+        if global_size := fields.pop("global_batch_size", None):
+            fields |= _split_batch(global_size, fields, num_processes)
+        parser = TrlParser(config_class, exit_on_error=False)
+        parser.set_defaults_with_config(**fields)  # This also types YAML's `1e-4`, which it reads as text.
+        return parser.parse_args_into_dataclasses([], look_for_args_file=False)[0]
+    except Exception as error:  # Transformers and argparse raise several kinds for a bad value.
+        raise InputError(f"settings of the {name} stage: {error}") from None
+
+
+def _split_batch(global_size: int, fields: Section, num_processes: int) -> Section:
+    """The largest device batch, up to the one asked for, that gives exactly the global batch."""
+    if "gradient_accumulation_steps" in fields:
+        raise InputError("give `global_batch_size` or `gradient_accumulation_steps`, not both")
+    share, remainder = divmod(global_size, num_processes)
+    if remainder or share < 1:
+        raise InputError(f"a global batch of {global_size} does not divide among {num_processes} processes")
+    size = max(size for size in range(1, fields["per_device_train_batch_size"] + 1) if share % size == 0)
+    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": share // size}
