@@ -23,9 +23,9 @@ _ROLES = {
     "tool": "Tool",
     "function": "Tool",
 }
-_HEADINGS = sorted({f"{role}:" for role in _ROLES.values()})
-_TURN_START = re.compile(rf"(?:\A|\n\n)({'|'.join(_HEADINGS)})(?:\n|\Z)")
-_quote_headings = heading_quoter(_HEADINGS)
+_HEADINGS = sorted(set(_ROLES.values()))
+_TURN_START = re.compile(rf"(?:\A|\n\n)({'|'.join(_HEADINGS)}):(?:\n|\Z)")
+_quote_headings = heading_quoter(f"{role}:" for role in _HEADINGS)
 
 
 class Turn(NamedTuple):

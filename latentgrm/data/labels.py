@@ -11,10 +11,10 @@ _SIDE = re.compile(r"(?:response|model|output|answer|assistant)?([ab])")
 _TIES = {"tie", "tied", "tiebothbad", "draw", "equal", "both", "neither"}
 _WINNER_LINE = re.compile(
     r"(?:^[ \t>#*_-]{0,16}(?:(?:final|overall) )?|(?<=[.!?] )[ *]{0,4})"
-    r"winner[ *_]{0,4}[:：][\s*_]{0,16}(?P<verdict>.*)\n?",
+    r"winner[ *_]{0,4}[:：][\s*_]{0,16}(?P<verdict>.*)",
     re.IGNORECASE | re.MULTILINE,
 )
-_FIRST_CLAUSE = re.compile(r"[^.,;:(–—]*?(?= - | because | wins| is | by |[.,;:(–—]|\Z)")
+_CLAUSE_END = re.compile(r" - | because | wins| is | by |[.,;:(–—]")
 
 
 class TieError(InputError):
@@ -39,20 +39,23 @@ def parse_label(value: Any) -> Label | None:
 
 def split_verdict(text: str) -> tuple[str, Side | None]:
     """A written evaluation without its `Winner:` line, and the side which that line names, if it has one."""
-    labels = set()
-    for line in _WINNER_LINE.finditer(text):
-        verdict = line["verdict"].strip()
-        clause = _FIRST_CLAUSE.match(verdict)
-        label = _spelled_label(verdict) or (_spelled_label(clause[0]) if clause else None)
-        if label is None:
-            raise InputError(f"the trace's winner, {verdict!r:.60}, is neither Response A nor Response B")
-        labels.add(label)
+    verdicts = [line["verdict"].strip() for line in _WINNER_LINE.finditer(text)]
+    # A line that names no side may be quoted from a response, and stays, as long as another one does.
+    labels = {label for verdict in verdicts if (label := _named_label(verdict))}
+    if verdicts and not labels:
+        raise InputError(f"the trace's winner, {verdicts[-1]!r:.60}, is neither Response A nor Response B")
     if len(labels) > 1:
         raise InputError(f"the trace has winner lines that conflict: {' and '.join(sorted(labels))}")
     winner = labels.pop() if labels else None
     if winner == "tie":
         raise TieError("the trace ends in a tie")
-    return _WINNER_LINE.sub("", text).strip(), winner
+    return _WINNER_LINE.sub(
+        lambda line: "" if _named_label(line["verdict"]) else line[0], text
+    ).strip(), winner
+
+
+def _named_label(verdict: str) -> Label | None:
+    return _spelled_label(verdict) or _spelled_label(_CLAUSE_END.split(verdict, maxsplit=1)[0])
 
 
 def _spelled_label(text: str) -> Label | None:

@@ -50,7 +50,14 @@ def text_tokenizer(tokenizer: Any) -> Tokenizer:
     `split_special_tokens` is not enough: Qwen3's `</think>` is an added token, but not a special one.
     """
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
-    spec["added_tokens"] = [token for token in spec["added_tokens"] if token["content"].isspace()]
+    controls = {token["content"] for token in spec["added_tokens"] if not token["content"].isspace()}
+    spec["added_tokens"] = [token for token in spec["added_tokens"] if token["content"] not in controls]
+    # Tokenizers converted from SentencePiece hold their control tokens in the model's own vocabulary too.
+    model = spec["model"]
+    if model["type"] == "Unigram":
+        model["vocab"] = [[piece, -1e6 if piece in controls else score] for piece, score in model["vocab"]]
+    elif model["type"] == "BPE":
+        model["merges"] = [merge for merge in model["merges"] if "".join(merge) not in controls]
     spec.update(post_processor=None, padding=None, truncation=None)
     return Tokenizer.from_str(json.dumps(spec))
 
@@ -68,8 +75,9 @@ def heading_quoter(headings: Iterable[str]) -> Callable[[str], str]:
     skeletons = tuple(filter(None, map(_skeleton, headings)))
 
     def quote(text: str) -> str:
-        lines = text.splitlines(keepends=True)
-        return "".join(f"> {line}" if _skeleton(line).startswith(skeletons) else line for line in lines)
+        # The colon is added for a line that is a heading's words alone, as in `## Response B`.
+        lines = ((line, f"{_skeleton(line)}:") for line in text.splitlines(keepends=True))
+        return "".join(f"> {line}" if skeleton.startswith(skeletons) else line for line, skeleton in lines)
 
     return quote
 
@@ -91,12 +99,12 @@ class PromptEncoder:
     def __init__(self, tokenizer: Any, settings: JudgeSettings) -> None:
         self.settings = settings
         self.text_tokenizer = text_tokenizer(tokenizer)
-        self._needs_rubric = "rubric" in template_fields(settings.template)
+        self._fields = template_fields(settings.template)
         self._quote_headings = heading_quoter(_headings(settings.template))
 
     def render(self, pair: Pair) -> str:
         """The user message. A line of the pair that looks like a heading is quoted with `> `."""
-        if self._needs_rubric and not (pair.rubric or "").strip():
+        if "rubric" in self._fields and not (pair.rubric or "").strip():
             raise InputError(
                 "no rubric, and this judge reads one. Give it as `rubric`, made like those it was "
                 f"trained on (from {self.settings.rubric_source})"
@@ -108,9 +116,11 @@ class PromptEncoder:
 
     def encode(self, pair: Pair) -> tuple[int, ...]:
         """The whole prompt, through the start marker. An over-long one is refused, never cut."""
-        message, limit = self.render(pair), self.settings.max_prompt_tokens
-        if len(message) > limit * MAX_CHARACTERS_PER_TOKEN:
-            raise OverlongError(f"the prompt has {len(message):,} characters; the limit is {limit:,} tokens")
+        limit = self.settings.max_prompt_tokens
+        characters = sum(len(getattr(pair, field) or "") for field in self._fields)
+        if characters > limit * MAX_CHARACTERS_PER_TOKEN:
+            raise OverlongError(f"the prompt has {characters:,} characters; the limit is {limit:,} tokens")
+        message = self.render(pair)
         prompt = (*self.settings.prefix_ids, *self.encode_text(message), *self.settings.suffix_ids)
         if len(prompt) > limit:
             raise OverlongError(f"the prompt has {len(prompt):,} tokens; the limit is {limit:,}")

@@ -1,9 +1,11 @@
 """Rows from JSON Lines, JSON, CSV and TSV, a few at a time, each with the line on which it begins."""
 
+import ast
 import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any, TextIO
 
@@ -13,8 +15,9 @@ Parsed = Iterator[tuple[int, Any]]
 """Line numbers, each with its row or with the `InputError` that stands in for it."""
 
 _BLOCK = 1 << 16
-_UNDECODED = re.compile(r"[\udc80-\udcff\0]")  # What `surrogateescape` makes of bytes that are not UTF-8.
+_UNDECODED = re.compile(r"[\udc80-\udcff]")  # What `surrogateescape` makes of bytes that are not UTF-8.
 _NOT_UTF8 = "not UTF-8 text. Save the file as UTF-8"
+_MESSAGES = re.compile(r"""\[\s*{\s*["'](?:role|content)["']""")
 _SPACE = re.compile(r"\s*")
 
 
@@ -36,12 +39,14 @@ def parse_text(file: TextIO, suffix: str) -> Parsed:
     number = 1
     while (head := file.readline(_BLOCK)).isspace():
         number += head.endswith("\n")
-    if "\0" in head:
+    if head.count("\0") > len(head) / 4:  # UTF-16
         raise InputError(_NOT_UTF8)
     opening = head.strip()
     is_table = suffix in (".csv", ".tsv")
     if not is_table and (opening.startswith("[") or opening == "{"):
         return _json_document(head, file, number)
+    if not head:
+        return iter(())
     lines = chain([head if head.endswith("\n") else head + file.readline()], file)
     if not is_table and (opening.startswith("{") or suffix in (".json", ".jsonl", ".ndjson")):
         return _json_lines(lines, number)
@@ -133,7 +138,7 @@ def _header(cells: list[str], number: int) -> list[str]:
     return header
 
 
-def _table_row(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | InputError:
+def _table_row(header: list[str], cells: list[str], delimiter: str) -> dict[str, Any] | InputError:
     if _UNDECODED.search("".join(cells)):
         return InputError(_NOT_UTF8)
     if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
@@ -141,4 +146,19 @@ def _table_row(header: list[str], cells: list[str], delimiter: str) -> dict[str,
             f"{len(cells)} cells under a header of {len(header)} ({delimiter.join(header)!r:.80}). "
             f"The header must come first, and a cell with {delimiter!r} or a line break must be in quotes"
         )
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
+    # pandas writes its index under no name. More such columns mean that the header is a title.
+    if sum(bool(cell.strip()) for name, cell in zip(header, cells, strict=False) if not name) > 1:
+        return InputError(
+            f"columns without a name in {delimiter.join(header)!r:.80}. The header must come first"
+        )
+    return {name: _cell_value(cell) for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _cell_value(cell: str) -> Any:
+    """A cell is text, unless it holds a list of messages, written as JSON or as pandas writes it."""
+    for decode in (json.loads, ast.literal_eval) if _MESSAGES.match(cell) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = decode(cell)
+            if all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in value):
+                return value
+    return cell

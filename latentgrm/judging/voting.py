@@ -52,9 +52,9 @@ def _open_ballot(
 ) -> "_Ballot":
     try:
         prompts, truncated = _encode(pair, orders, encoder), False
-    except OverlongError:
+    except OverlongError as error:
         if not options.truncate:
-            raise
+            raise OverlongError(f"{error}. The `truncate` option would shorten it") from None
         prompts, truncated = _encode(shorten(pair, encoder), orders, encoder), True
     return _Ballot(prompts, orders, encoder.settings, options, truncated)
 

@@ -1,0 +1,252 @@
+import fcntl
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from latentgrm.cli import main
+from latentgrm.protocol import InputError
+from tests.judging.scripted import larger_number, scripted_judge
+
+ROWS = [
+    {"id": f"問{n}", "instruction": "Pick.", "rubric": "Big.", "response_a": str(n), "response_b": "2.5"}
+    for n in range(6)
+]
+LONG = "9 " * 600
+
+
+class Command:
+    """`latentgrm judge` in a folder of its own, on a scripted judge that prefers the larger number."""
+
+    def __init__(self, folder, capsys):
+        self.capsys, self.loads = capsys, []
+        self.model, self.file, self.out = folder / "judge", folder / "pairs.jsonl", folder / "out.jsonl"
+        self.model.mkdir()
+        (self.model / "model.safetensors").write_text("weights")
+        self.source = scripted_judge(larger_number).source
+        self.save(ROWS)
+
+    def open_source(self, model, backend, options):
+        self.loads.append((backend, options))
+        print("A backend's chatter")
+        return self.source
+
+    def save(self, rows):
+        self.file.write_text(
+            "".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows)
+        )
+
+    def __call__(self, *flags, to_file=False):
+        self.source.backend.batches.clear()
+        output = ["-o", self.out] if to_file else []
+        status = main(["judge", *map(str, [self.model, self.file, *flags, *output])])
+        text, self.log = self.capsys.readouterr()
+        self.judged = sum(self.source.backend.batches)
+        self.printed = [json.loads(line) for line in text.splitlines()]
+        return status
+
+    def saved(self):
+        return [json.loads(line) for line in self.out.read_text().splitlines()]
+
+
+@pytest.fixture
+def judge(tmp_path, capsys, monkeypatch):
+    command = Command(tmp_path, capsys)
+    monkeypatch.setattr("latentgrm.judging.loading.open_source", command.open_source)
+    return command
+
+
+def test_a_real_judge_gives_the_verdicts_of_the_python_api(random_judge, tmp_path, capsys):
+    from latentgrm import LatentJudge, Verdict
+    from latentgrm.data.task import generate_records
+
+    file = str(tmp_path / "pairs.jsonl")
+    assert main(["sample-data", "--count", "3", "--seed", "4", "-o", file]) == 0
+    flags = ["--protocol", "paper", "--votes", "3", "--seed", "9", "--trajectories", "--dtype", "float32"]
+    assert main(["judge", str(random_judge), file, *flags]) == 0
+    printed = [Verdict.from_dict(json.loads(line)) for line in capsys.readouterr().out.splitlines()]
+    judge = LatentJudge.from_pretrained(random_judge, protocol="paper", votes=3, seed=9, trajectories=True)
+    assert printed == judge.compare_many(generate_records(3, seed=4))
+    assert main(["judge", str(random_judge), file, "--backend-option", "colour=red"]) == 2
+    assert "colour" in capsys.readouterr().err
+
+
+def test_results_follow_the_input_and_keep_its_extra_columns(judge):
+    judge.save([row | {"p_a": "mine", "note": "\u2028\ud83d"} for row in ROWS])
+    assert judge("--window", 4) == 0
+    assert [(row["id"], row["winner"]) for row in judge.printed] == [
+        (row["id"], winner) for row, winner in zip(ROWS, "BBBAAA", strict=True)
+    ]
+    assert (judge.printed[0]["input_p_a"], judge.printed[0]["note"]) == ("mine", "\u2028\ud83d")
+    assert judge.source.backend.batches == [4, 2]
+    assert "Accuracy" not in judge.log
+
+
+def test_labels_give_an_accuracy(judge):
+    judge.save([row | {"gold": gold} for row, gold in zip(ROWS, [2, 2, 1, 1, 0, None], strict=True)])
+    assert judge("--columns", "winner=gold,A=1,B=2,tie=0") == 0
+    assert [row.get("correct") for row in judge.printed] == [True, True, False, True, None, None]
+    assert "Accuracy: 75.0% (3 of 4). Labelled as ties, and not scored: 1." in judge.log
+
+
+def test_the_side_of_chosen_is_reported(judge):
+    judge.save([{"prompt": f"Q{n}", "rubric": "Big.", "chosen": "9", "rejected": "1"} for n in range(12)])
+    assert judge() == 0
+    assert {(row["chosen_side"], row["winner"]) for row in judge.printed} == {("A", "A"), ("B", "B")}
+
+
+def test_backend_options_are_typed(judge):
+    options = [
+        "--backend-option=tensor-parallel-size=2",
+        "--backend-option=eager=True",
+        "--backend-option=q=fp8",
+    ]
+    assert judge("--backend", "vllm", "--dtype", "float32", *options) == 0
+    assert judge.loads == [
+        ("vllm", {"dtype": "float32", "tensor_parallel_size": 2, "eager": True, "q": "fp8"})
+    ]
+
+
+BAD_ROWS = [ROWS[0], "{broken", ROWS[2] | {"response_a": LONG}, ROWS[3] | {"rubric": ""}, *ROWS[4:]]
+
+
+def test_bad_rows_are_named_first_and_keep_their_places(judge):
+    judge.save(BAD_ROWS)
+    assert judge() == 2
+    assert [row.get("winner", "error" in row) for row in judge.printed] == ["B", True, True, True, "A", "A"]
+    assert judge.printed[2]["id"] == "問2"
+    before_work = judge.log.split("pair/s")[0]
+    for fault in ("row 2: not valid JSON", "row 3: the prompt has", "row 4: no rubric"):
+        assert before_work.count(f"{judge.file}, {fault}") == judge.log.count(fault) == 1
+    assert "bad rows: 3 of 6" in judge.log
+
+
+def test_strict_judges_nothing_beside_a_bad_row(judge):
+    judge.save([ROWS[0], BAD_ROWS[2]])
+    assert (judge("--strict", to_file=True), judge.judged, judge.out.exists()) == (2, 0, False)
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "cause"),
+    [
+        ([], [], "has no rows"),
+        ([{"text": "x"}] * 30, [], "30 of 30 (the first 20 are named"),
+        ([ROWS[0] | {"winner": 1}], [], "ambiguous"),
+        (ROWS, ["--votes", 0], "votes must be"),
+        (ROWS, ["--window", 0], "--window must be"),
+        (ROWS, ["--backend-option", "x"], "KEY=VALUE"),
+        (ROWS, ["-o", "/dev/null/x"], "cannot write"),
+    ],
+)
+def test_hopeless_input_stops_before_the_model_loads(judge, rows, flags, cause):
+    judge.save(rows)
+    assert (judge(*flags), judge.loads, judge.printed) == (2, [], [])
+    assert cause in judge.log and judge.log.count("\n") <= 21
+
+
+def test_a_bad_option_is_blamed_on_no_row(judge):
+    assert judge("--max-steps", 99) == 2
+    assert judge.log.endswith("latentgrm: this judge takes at most 12 steps\n") and "row" not in judge.log
+
+
+def test_the_input_is_never_the_output(judge):
+    before = judge.file.read_bytes()
+    judge.out.symlink_to(judge.file)
+    assert (judge(to_file=True), judge.file.read_bytes()) == (2, before)
+    assert "is the input" in judge.log
+
+
+def test_a_run_killed_at_any_byte_resumes(judge):
+    judge.save(ROWS[:3])
+    assert judge(to_file=True) == 0
+    whole = judge.out.read_bytes()
+    first = whole.index(b"\n")
+    for size in [0, 1, 9, first - 1, first, first + 1, first + 10, len(whole) - 1, len(whole)]:
+        judge.out.write_bytes(whole[:size])
+        judge.loads.clear()
+        assert (judge(to_file=True), judge.out.read_bytes()) == (0, whole)
+        assert judge.judged == 3 - whole[: size + 1].count(b"\n")
+        assert bool(judge.loads) == bool(judge.judged) and "Pairs judged: 3." in judge.log
+    assert {path.name for path in judge.out.parent.iterdir()} == {"judge", "pairs.jsonl", "out.jsonl"}
+
+
+def test_a_lost_server_costs_no_finished_row(judge, monkeypatch):
+    decide = judge.source.decide
+
+    def fails_at_the_fifth(pairs, options):
+        if pairs[0].response_a == "4":
+            assert len(judge.saved()) == 4
+            raise ConnectionError("the server is away")
+        return decide(pairs, options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(judge.source, "decide", fails_at_the_fifth)
+        assert judge("--window", 2, to_file=True) == 1
+    assert judge.log.endswith("latentgrm: the server is away\n")
+    assert (judge(to_file=True), judge.judged) == (0, 2)
+    assert [row["id"] for row in judge.saved()] == [row["id"] for row in ROWS]
+
+
+def test_mended_and_added_rows_are_all_that_a_rerun_judges(judge):
+    judge.save(BAD_ROWS[:5])
+    assert (judge(to_file=True), judge.judged) == (2, 2)
+    assert (judge(to_file=True), judge.judged, len(judge.saved())) == (2, 0, 5)
+    judge.save([*ROWS[:2], BAD_ROWS[2], *ROWS[3:]])
+    assert (judge("--truncate", to_file=True), judge.judged) == (0, 4)
+    assert [row["truncated"] for row in judge.saved()] == [False, False, True, False, False, False]
+    assert "Shortened to fit: 1." in judge.log
+    judge("--truncate")
+    assert judge.saved() == judge.printed
+    assert judge(to_file=True) == 2 and "made with --truncate" in judge.log
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "cause"),
+    [
+        (lambda judge: judge.save([*ROWS[:5], ROWS[5] | {"rubric": "Small."}]), [], "other input (line 6)"),
+        (lambda judge: judge.save([ROWS[0] | {"id": 1}, *ROWS[1:]]), [], "other input (line 1)"),
+        (lambda judge: judge.save(ROWS[:3]), [], "more lines than"),
+        (lambda judge: (judge.model / "model.safetensors").write_text("Weights"), [], "another judge"),
+        (lambda judge: None, ["--seed", 1], "other options"),
+        (lambda judge: None, ["--dtype", "bfloat16"], "other options"),
+        (lambda judge: judge.out.write_text("My notes"), [], "holds something else"),
+        (lambda judge: judge.out.write_text('{"mine": 1}{"too": 2}'), [], "holds something else"),
+    ],
+)
+def test_other_results_are_neither_reused_nor_destroyed(judge, change, flags, cause):
+    judge(to_file=True)
+    change(judge)
+    before = judge.out.read_bytes()
+    assert (judge(*flags, to_file=True), judge.judged, judge.out.read_bytes()) == (2, 0, before)
+    assert cause in judge.log
+
+
+def test_a_moved_judge_on_another_device_is_the_same_judge(judge):
+    judge(to_file=True)
+    judge.model = shutil.move(judge.model, judge.model.with_name("moved"))
+    assert (judge("--device", "cpu", "--window", 1, to_file=True), judge.judged) == (0, 0)
+
+
+def test_two_runs_cannot_share_an_output(judge):
+    with judge.out.with_name(".out.jsonl.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert judge(to_file=True) == 2
+    assert "another run is writing" in judge.log
+
+
+def test_rows_that_only_a_server_can_refuse_are_found_by_halving(judge):
+    from latentgrm import LatentJudge, Pair
+    from latentgrm.judging.jobs import Item, judge_items
+
+    items = [
+        Item(n, "", {}, Pair("Pick.", LONG if n in (3, 17) else str(n), "9.5", "Big.")) for n in range(30)
+    ]
+    remote = LatentJudge(judge.source)
+    outcomes = [
+        item.verdict.winner if item.verdict else "!" for item in judge_items(remote, items, 4, workers=3)
+    ]
+    assert "".join(outcomes) == "BBB!BBBBBBAAAAAAA!AAAAAAAAAAAA"
+    remote.options = replace(remote.options, max_steps=99)
+    with pytest.raises(InputError, match="at most 12 steps"):
+        list(judge_items(remote, items, 4, workers=3))

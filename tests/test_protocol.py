@@ -1,0 +1,75 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from latentgrm.protocol import (
+    Calibration,
+    EarlyExit,
+    InputError,
+    JudgeOptions,
+    JudgeSettings,
+    Thought,
+    Verdict,
+)
+
+SETTINGS = JudgeSettings(
+    template="{response_a} or {response_b}?",
+    prefix_ids=(1,),
+    suffix_ids=(2, 3),
+    closing_ids=(4, 5),
+    label_ids=(6, 7),
+    max_prompt_tokens=99,
+    calibration=Calibration((EarlyExit(0, 2.5),), 1.0),
+)
+
+
+def saved_config(**changes):
+    config = SimpleNamespace()
+    SETTINGS.write_to(config)
+    return SimpleNamespace(latentgrm=json.loads(json.dumps(config.latentgrm)) | changes)
+
+
+def test_settings_survive_json():
+    assert JudgeSettings.from_config(saved_config()) == SETTINGS
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (SimpleNamespace(name_or_path="base"), "base is not a LatentGRM judge"),
+        (saved_config(format_version=2), "has judge format 2"),
+        (saved_config(colour="red"), "damaged.*colour"),
+        (saved_config(calibration={"vote_margin": 1}), "damaged.*early_exits"),
+    ],
+)
+def test_unusable_settings_name_the_cause(config, cause):
+    with pytest.raises(InputError, match=cause):
+        JudgeSettings.from_config(config)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"protocol": "best"},
+        {"votes": 0},
+        {"votes": 65},
+        {"votes": 2.0},
+        {"votes": True},
+        {"seed": "1"},
+        {"min_steps": -1},
+        {"min_steps": None},
+        {"max_steps": 1.5},
+        {"max_steps": 2, "min_steps": 3},
+    ],
+)
+def test_bad_options_are_named(options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        JudgeOptions(**options)
+
+
+@pytest.mark.parametrize("thoughts", [None, (Thought(True, -1.5, [[1, 2]], [[0.75, 0.25]]),)])
+def test_verdicts_survive_json(thoughts):
+    verdict = Verdict("B", 0.25, 2, 9, 1, thoughts, truncated=True)
+    assert Verdict.from_dict(json.loads(json.dumps(verdict.to_dict()))) == verdict
+    assert ("thoughts" in verdict.to_dict()) == bool(thoughts)
