@@ -11,6 +11,8 @@ Positions = NDArray[np.int64]
 
 SENTENCE_END = -3.0
 LINE_END = -1.0
+BEFORE_LINE_BREAK = 1.0
+"""Added, so that a line break tends to stay with the line that it ends."""
 CLAUSE_EDGE = 0.5
 PUNCTUATION = 1.0
 CODE_SEPARATOR = 1.5
@@ -21,6 +23,10 @@ RISK = 3.0
 DETACHED = 8.0 + 2 * RISK
 BARE_FRAGMENT = 8.0
 SUBJECT_AND_VERB = 4.0
+OUTSIDE_BAND = 0.5
+"""The paper starts from preferred sizes and leaves them only for a gain of this much. Here it is a cost."""
+SHIFT = 0.1
+"""For each token that a cut moves from even spacing."""
 
 INSIDE_MARKER = 1e2
 INSIDE_WORD = 1e3
@@ -45,8 +51,14 @@ class Sizes:
     def largest(self) -> int:
         return math.ceil(2 * self.rate)
 
+    def shift_cost(self, shifts: Positions) -> Costs:
+        return SHIFT * np.abs(shifts) * _PAPER_RATE / self.rate
+
     def is_short(self, sizes: Positions) -> NDArray[np.bool_]:
         return sizes < 0.75 * self.rate
+
+    def band_cost(self, sizes: Positions) -> Costs:
+        return OUTSIDE_BAND * (self.is_short(sizes) | (sizes > 1.25 * self.rate))
 
     def cost(self, sizes: Positions | Costs) -> Costs:
         """Convex in the size. The paper measures from the block's mean size, which adds only a constant."""

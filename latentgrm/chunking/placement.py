@@ -99,21 +99,22 @@ def _transitions(gap: int, sizes: Sizes) -> tuple[Costs, Costs]:
     """For two cuts that start `gap` apart: the size cost, and 1 where the chunk is short, [end, start]."""
     shifts = np.arange(2 * reach(sizes.rate) + 1)
     size = gap + shifts[:, None] - shifts[None, :]
-    return np.where(size > 0, sizes.cost(size), np.inf), sizes.is_short(size).astype(np.float64)
+    costs = np.where(size > 0, sizes.cost(size) + sizes.band_cost(size), np.inf)
+    return costs, sizes.is_short(size).astype(np.float64)
 
 
 def refine(cuts: Positions, cut_costs: Costs, fragment_costs: Costs, sizes: Sizes) -> Positions:
     """The cheapest cuts, each within reach of where it starts. The last one stays."""
     middle = reach(sizes.rate)
-    places = cuts[:, None] + np.arange(-middle, middle + 1)  # [cut, shift]
+    shifts = np.arange(2 * middle + 1)
+    places = cuts[:, None] + shifts - middle  # [cut, shift]
     clipped = np.clip(places, 0, cuts[-1])
     costs, fragments = np.where(places == clipped, cut_costs[clipped], np.inf), fragment_costs[clipped]
-    gaps = np.diff(cuts, prepend=0).tolist()
+    costs += sizes.shift_cost(shifts - middle)
 
-    shifts = np.arange(places.shape[1])
     best = np.where(shifts == middle, 0.0, np.inf)
     sources = np.empty(places.shape, dtype=np.uint8)
-    for k, gap in enumerate(gaps):
+    for k, gap in enumerate(np.diff(cuts, prepend=0).tolist()):
         size_costs, is_short = _transitions(gap, sizes)
         totals = is_short * fragments[k, :, None]
         totals += size_costs

@@ -4,7 +4,7 @@ import numpy as np
 import regex
 
 from latentgrm.chunking import costs
-from latentgrm.chunking.syntax import Syntax
+from latentgrm.chunking.syntax import CODE_MASK, Syntax
 from latentgrm.data.trace import LABEL, MARKER, Line, header_length
 
 _SHORT_CODE = 32
@@ -53,7 +53,7 @@ def prose_of(line: Line) -> tuple[int, str]:
     if label := LABEL.match(line.text, _skip_space(line.text, start)):
         start = label.end()
     start = _skip_space(line.text, start)
-    return start, _CODE.sub(lambda code: "X" * len(code[0]), line.text[start:].rstrip())
+    return start, _CODE.sub(lambda code: CODE_MASK * len(code[0]), line.text[start:].rstrip())
 
 
 def _skip_space(text: str, start: int) -> int:
@@ -93,7 +93,7 @@ def line_costs(line: Line, syntax: Syntax) -> np.ndarray:
     cut[: len(text) - len(text.lstrip())] = costs.LINE_END
     if not line.is_code:
         _price_markers(cut, fragment, line.text)
-    cut[line_end][:-1] += 0.25  # A line break stays with the line that it ends.
+    cut[line_end][:-1] += costs.BEFORE_LINE_BREAK
     for compound in _COMPOUND.finditer(text):
         _raise_to(cut, _inside(*compound.span()), costs.INSIDE_MARKER)
     for start, end in (*(word.span() for word in _WORD.finditer(text)), *syntax.words):

@@ -1,8 +1,6 @@
 """What a spaCy parse says about a line: clause edges, tight dependencies and bare subjects."""
 
 import re
-import unicodedata
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -21,6 +19,12 @@ _RISKS = dict.fromkeys(_SUBJECTS | _MODIFIERS | _COMPLEMENTS, 1) | dict.fromkeys
 _CLAUSES = {"advcl", "conj", "parataxis"}
 _VERBS = {"VERB", "AUX"}
 _LONGEST_ARC = 8
+_LONGEST_JARGON = 24
+_KNOWN_SHARE = 0.4
+"""Of a line's letters. Under the English pipeline, technical English is above this and German below."""
+
+CODE_MASK = "X"
+"""Stands for each character of code or maths, which the parser then reads as one noun."""
 
 _PIECE = re.compile(r".{1,2000}(?:\Z|(?<=[.!?。！？])\s*)|.{1,2000}\s|.{1,2000}", re.DOTALL)
 """A long line is parsed in pieces, by sentence where it has any, which bounds the parser's memory."""
@@ -40,7 +44,8 @@ class Syntax:
 
 
 @lru_cache(maxsize=2)
-def load_pipeline(name: str) -> Any:
+def load_pipeline(name: str) -> tuple[Any, frozenset[str]]:
+    """The pipeline and the words that it was trained on, taken before any text adds to them."""
     import spacy
 
     try:
@@ -54,23 +59,12 @@ def load_pipeline(name: str) -> Any:
         raise InputError(
             f"the spaCy pipeline {name!r} has no parser. Use one that has, such as en_core_web_sm"
         )
-    return pipeline
-
-
-@lru_cache(maxsize=8192)
-def _script(letter: str) -> str:
-    return unicodedata.name(letter, "").partition(" ")[0]
-
-
-def _scripts(text: str) -> Counter[str]:
-    return Counter(map(_script, filter(str.isalpha, text)))
+    return pipeline, frozenset(pipeline.vocab.strings)
 
 
 class Parser:
     def __init__(self, spacy_model: str) -> None:
-        self.pipeline = load_pipeline(spacy_model)
-        scripts = _scripts("".join(self.pipeline.Defaults.stop_words))
-        self._scripts = {script for script, count in scripts.items() if count > scripts.total() / 20}
+        self.pipeline, self._known_words = load_pipeline(spacy_model)
         self._is_unspaced = self.pipeline.lang in {"zh", "ja", "th"}
 
     def parse(self, lines: Sequence[tuple[int, str]]) -> list[Syntax]:
@@ -81,7 +75,7 @@ class Parser:
             for index, (offset, prose) in enumerate(lines):
                 for piece in _PIECE.finditer(prose):
                     doc = self.pipeline.make_doc(piece[0])
-                    if self._covers(piece[0], doc):
+                    if self._covers(doc):
                         yield doc, (index, offset + piece.start())
                     else:
                         results[index].covered = False
@@ -92,15 +86,14 @@ class Parser:
             _read_parse(doc, offset, results[index])
         return results
 
-    def _covers(self, text: str, doc: Any) -> bool:
-        """Text is in the pipeline's language if it has its script and, given length, its stop words."""
-        if not self._scripts:
+    def _covers(self, doc: Any) -> bool:
+        """Whether enough of the text is in known words. A few unknown ASCII words are jargon or a name."""
+        texts = (word.lower_ for word in doc if CODE_MASK * 3 not in word.text)
+        words = [text for text in texts if any(map(str.isalpha, text))]
+        letters = "".join(words)
+        if len(letters) <= _LONGEST_JARGON and letters.isascii():
             return True
-        letters = _scripts(text)
-        if 2 * sum(letters[script] for script in self._scripts) < letters.total():
-            return False
-        words, stop_words = doc.to_array(["IS_ALPHA", "IS_STOP"]).sum(axis=0)
-        return bool(words <= 12 * max(stop_words, 1) or stop_words > 2)
+        return sum(len(word) for word in words if word in self._known_words) >= _KNOWN_SHARE * len(letters)
 
 
 def _end(word: Any) -> int:

@@ -12,7 +12,9 @@ from latentgrm.protocol import InputError
 COMMANDS = {
     "train": "Train a judge through every stage of a recipe.",
     "judge": "Say which response of each pair is better.",
+    "serve": "Serve a judge over HTTP, on vLLM.",
     "sample-data": "Write records of the generated task.",
+    "chunk": "Cut traces into the chunks that training compresses.",
 }
 
 
