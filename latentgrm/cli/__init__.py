@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # As after `| head`. Python flushes standard output once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except ConnectionError as error:
+    except (ConnectionError, FloatingPointError) as error:
         print(f"latentgrm: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

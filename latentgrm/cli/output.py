@@ -101,6 +101,7 @@ class Faults:
 
     def __init__(self) -> None:
         self._locations: set[str] = set()
+        self._first = ""
 
     @property
     def count(self) -> int:
@@ -110,9 +111,10 @@ class Faults:
         if location not in self._locations and self.count < _FAULTS_SHOWN:
             print(f"{location}: {error}", file=sys.stderr)
         self._locations.add(location)
+        self._first = self._first or f"{location}: {error}"
 
     def raise_if_any(self, total: int, outcome: str) -> None:
         """End the command with exit status 2. `outcome` says what became of the work."""
         if self.count:
             shown = f" (the first {_FAULTS_SHOWN} are named above)" if self.count > _FAULTS_SHOWN else ""
-            raise InputError(f"bad rows: {self.count:,} of {total:,}{shown}. {outcome}")
+            raise InputError(f"bad rows: {self.count:,} of {total:,}{shown}. {outcome} First: {self._first}")

@@ -3,7 +3,7 @@
 import gzip
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -86,13 +86,19 @@ def _values(source: str, split: str | None, revision: str | None) -> Iterator[tu
     if suffix in _SPREADSHEETS:
         raise InputError("spreadsheets are not read. Save the sheet as CSV in UTF-8")
     if hub_id and suffix not in _SUFFIXES and not path.exists():
-        yield from ((None, row) for row in _hub_rows(hub_id["path"], hub_id["name"], split, revision))
+        yield from _without_nan(_hub_rows(hub_id["path"], hub_id["name"], split, revision))
     elif suffix == ".parquet":
-        yield from ((None, row) for row in _parquet_rows(path))
+        yield from _without_nan(_parquet_rows(path))
     else:
         opener: Any = gzip.open if suffix == ".gz" else open
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             yield from parse_text(file, Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def _without_nan(rows: Iterable[dict[str, Any]]) -> Iterator[tuple[None, Any]]:
+    """NaN marks a gap in a table, and has no form in JSON."""
+    for row in rows:
+        yield None, {name: value if value == value else None for name, value in row.items()}
 
 
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:

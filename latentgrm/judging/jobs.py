@@ -48,7 +48,7 @@ class Item:
         return cls(index, row.location, extras, *parsed, is_preference(row.fields))
 
     def refused(self, error: InputError) -> "Item":
-        return replace(self, pair=None, error=str(error))
+        return replace(self, pair=None, error=str(error).removeprefix("pair 0: "))
 
     def digest(self) -> str:
         return short_digest([self.extras, self.pair and asdict(self.pair), self.label, self.is_preference])

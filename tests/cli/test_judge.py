@@ -118,8 +118,8 @@ def test_bad_rows_are_named_first_and_keep_their_places(judge):
     assert judge.printed[2]["id"] == "問2"
     before_work = judge.log.split("pair/s")[0]
     for fault in ("row 2: not valid JSON", "row 3: the prompt has", "row 4: no rubric"):
-        assert before_work.count(f"{judge.file}, {fault}") == judge.log.count(fault) == 1
-    assert "bad rows: 3 of 6" in judge.log
+        assert before_work.count(f"{judge.file}, {fault}") == 1
+    assert "bad rows: 3 of 6" in judge.log and "row 2: not valid JSON" in judge.log.splitlines()[-1]
 
 
 def test_strict_judges_nothing_beside_a_bad_row(judge):

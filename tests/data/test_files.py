@@ -63,7 +63,10 @@ def test_files_as_people_save_them(read, name):
 def test_parquet(tmp_path):
     from pyarrow import Table, parquet
 
-    parquet.write_table(Table.from_pylist(ROWS), tmp_path / "rows.parquet")
+    parquet.write_table(
+        Table.from_pylist([row | {"score": float("nan")} for row in ROWS]), tmp_path / "rows.parquet"
+    )
+    assert next(read_rows(tmp_path / "rows.parquet")).fields["score"] is None
     assert [record for _, record in read_records(tmp_path / "rows.parquet")] == RECORDS
 
 
