@@ -1,111 +1,159 @@
-"""Carry out plans on a Transformers model."""
+"""The backend: its options, their defaults, and the way from plans to batches."""
 
+import logging
+import shutil
 from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM
 
-from latentgrm.judging.plan import Plan, Rollout, RolloutRequest, T, run_in_rounds
-from latentgrm.latent import Trajectory, label_log_odds, latent_step, mix, should_stop
+from latentgrm.judging.plan import Plan, Rollout, RolloutRequest, T, run_in_rounds, single_round
+from latentgrm.judging.transformers_backend.batch import Batch
+from latentgrm.judging.transformers_backend.batching import CPU_PACE, GPU_PACE, Budget, Shape
+from latentgrm.judging.transformers_backend.decoder import Decoder, UnsharableError, evaluating
+from latentgrm.judging.transformers_backend.graphs import Replayer
+from latentgrm.judging.transformers_backend.rows import roll_in_rows
 from latentgrm.protocol import InputError, JudgeSettings
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def _check_options(token_budget: int | None = None, **options: Any) -> None:
+    if unknown := set(options) - {"compile", "cuda_graphs"}:
+        raise InputError(
+            f"the Transformers backend has no option {min(unknown)!r}. It takes token_budget, compile and "
+            "cuda_graphs, and when it loads the model, dtype and device."
+        )
+    if token_budget is not None and (not isinstance(token_budget, int) or token_budget < 1):
+        raise InputError(f"token_budget must be a positive whole number, not {token_budget!r}")
+
+
+def _rope_limit(model: Any) -> int | None:
+    """The length past which the model's rotary frequencies change with the longest sequence in a batch."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
+
+
+def _default_budget(decoder: Decoder) -> int:
+    if (device := decoder.device).type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        room = 0.6 * (torch.cuda.mem_get_info(device)[0] + unused)
+    else:
+        room = max(2**30, sum(weight.nbytes for weight in decoder.model.parameters()) / 4)
+    # Rounded down coarsely, so that small changes in free memory leave the batches as they were.
+    tokens = max(8, int(room / decoder.bytes_per_token))
+    return tokens - tokens % 2 ** (tokens.bit_length() - 3)
 
 
 class TransformersBackend:
+    """Runs a model as it is, even in the middle of training, and leaves it as it was.
+
+    `token_budget` is the most tokens whose keys and values are held at once. By default they may fill
+    60% of a GPU's free memory; elsewhere 1 GiB, or a quarter of the weights' size if that is more.
+    """
+
     def __init__(
-        self, model: Any, settings: JudgeSettings, token_budget: int = 32768, **unknown: Any
+        self,
+        model: Any,
+        settings: JudgeSettings,
+        *,
+        token_budget: int | None = None,
+        compile: bool = False,
+        cuda_graphs: bool = False,
+        **unknown: Any,
     ) -> None:
-        if unknown:
-            raise InputError(f"the Transformers backend has no option {min(unknown)!r}")
+        _check_options(token_budget, **unknown)
+        if getattr(model.config.get_text_config(), "hidden_size_per_layer_input", 0):
+            raise InputError("this model cannot read a soft embedding: each of its layers looks up token ids")
         self.model, self.settings, self.token_budget = model, settings, token_budget
+        self._decoder: Decoder | None = None
+        try:
+            self._decoder = Decoder(model, compile)
+        except UnsharableError as reason:
+            logger.warning("This judge's votes cannot share a cache, so it will be slow: %s.", reason)
+        device = model.get_input_embeddings().weight.device
+        if cuda_graphs and device.type != "cuda":
+            raise InputError(f"cuda_graphs needs a GPU, and the model is on {device}")
+        self._replayer = Replayer(device) if cuda_graphs else None
+        self.pace = CPU_PACE if device.type == "cpu" else GPU_PACE
 
     @classmethod
     def load(
-        cls, path: str, settings: JudgeSettings, dtype: Any = "auto", device: Any = None, **options: Any
+        cls,
+        path: str,
+        settings: JudgeSettings,
+        *,
+        dtype: str | torch.dtype | None = None,
+        device: str | torch.device | None = None,
+        **options: Any,
     ) -> "TransformersBackend":
-        model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, trust_remote_code=False)
-        return cls(model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")), settings, **options)
-
-    @torch.no_grad()
-    def run(self, plans: Sequence[Plan[T]]) -> list[T]:
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
+        """Open a checkpoint: by default in its own dtype, on a GPU if there is one, with `best_options`."""
+        _check_options(**options)
+        if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
+            raise InputError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
         try:
-            return run_in_rounds(plans, self._roll)
-        finally:
-            for module, training in modes:
-                module.training = training
+            device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(f"cannot use the device {device!r}: {error}") from None
+        try:
+            model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype or "auto", trust_remote_code=False)
+        except (OSError, ValueError, SafetensorError) as error:
+            raise InputError(f"cannot load the weights of {path}: {error}") from None
+        return cls(model.to(device), settings, **(cls.best_options(model) | options))
 
-    def _roll(self, requests: list[RolloutRequest]) -> list[Rollout]:
-        rows = max(1, self.token_budget // max(len(each.prompt) + each.max_steps for each in requests))
-        batches = (requests[start : start + rows] for start in range(0, len(requests), rows))
-        return [rollout for batch in batches for rollout in self._roll_batch(batch)]
+    @staticmethod
+    def best_options(model: Any) -> dict[str, Any]:
+        """Graphs and compilation, where they pay and can work, for a model that does nothing but judge."""
+        # Routing to experts and rescaling the rotary frequencies may read tensors on the host.
+        has_experts = any("experts" in name for name, _ in model.named_modules())
+        static = model.device.type == "cuda" and model._can_compile_fullgraph
+        static = static and not has_experts and not _rope_limit(model)
+        can_compile = bool(find_spec("triton") and shutil.which("gcc"))
+        return {"cuda_graphs": static, "compile": static and can_compile}
 
-    def _roll_batch(self, requests: list[RolloutRequest]) -> list[Rollout]:
-        settings, embed = self.settings, self.model.get_input_embeddings()
-        device = embed.weight.device
-        empty = Trajectory.from_lists([], [], settings.top_k)
-        prefixes = [(each.prefix or empty)[: each.max_steps] for each in requests]
-        rows = [
-            torch.cat(
-                [
-                    embed(torch.tensor(each.prompt, device=device)),
-                    mix(embed, prefix.token_ids.to(device), prefix.weights.to(device)),
-                ]
-            )
-            for each, prefix in zip(requests, prefixes, strict=True)
-        ]
-        inputs = pad_sequence(rows, batch_first=True, padding_side="left")
-        ones = [torch.ones(len(row), dtype=torch.long, device=device) for row in rows]
-        mask = pad_sequence(ones, batch_first=True, padding_side="left")
-        keys, scales, least, most = (
-            torch.tensor([getattr(each, name) for each in requests], device=device)
-            for name in ("noise_key", "noise_scale", "min_steps", "max_steps")
-        )
-        steps = torch.tensor([len(prefix) for prefix in prefixes], device=device)
-        closing = torch.tensor(settings.closing_ids, device=device)
-        closed = torch.zeros_like(steps)
-        ended = torch.zeros_like(steps, dtype=torch.bool)
-        log_odds = torch.zeros(len(requests), device=device)
-        cache, made = None, []
-        while (closed <= len(closing)).any():
-            positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
-            output = self.model(
-                inputs_embeds=inputs,
-                attention_mask=mask,
-                position_ids=positions,
-                past_key_values=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
-            logits, cache = output.logits[:, -1], output.past_key_values
-            explicit = settings.reasoning == "explicit"
-            step = latent_step(
-                logits, keys, steps, scales, top_k=settings.top_k, end_id=settings.end_id, explicit=explicit
-            )
-            made.append(step)
-            log_odds = torch.where(
-                closed == len(closing), label_log_odds(logits, settings.label_ids), log_odds
-            )
-            ended = torch.where(closed == 0, step.wants_to_stop, ended)
-            thinks = (closed == 0) & ~should_stop(step.wants_to_stop, steps, least, most)
-            markers = embed(closing[closed.clamp(max=len(closing) - 1)])
-            inputs = torch.where(thinks[:, None], mix(embed, step.token_ids, step.weights), markers)[:, None]
-            steps, closed = steps + thinks, closed + ~thinks
-            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-        token_ids = torch.stack([step.token_ids for step in made], 1).cpu()
-        weights = torch.stack([step.weights for step in made], 1).cpu()
-        return [
-            Rollout(
-                Trajectory(
-                    torch.cat([prefix.token_ids, token_ids[row, : count - len(prefix)]]),
-                    torch.cat([prefix.weights, weights[row, : count - len(prefix)]]),
-                ),
-                odds,
-                wanted,
-            )
-            for row, (prefix, count, odds, wanted) in enumerate(
-                zip(prefixes, steps.tolist(), log_odds.tolist(), ended.tolist(), strict=True)
-            )
-        ]
+    def run(self, plans: Sequence[Plan[T]]) -> list[T]:
+        if limit := _rope_limit(self.model):
+            longest = max((Shape.of(plan).prompt_tokens + plan.max_steps for plan in plans), default=0)
+            if longest + len(self.settings.closing_ids) > limit:
+                raise InputError(
+                    f"a prompt and its thought may pass {limit:,} tokens, where this model rescales its "
+                    "positions, so that a verdict would depend on the other pairs in its batch"
+                )
+        with evaluating(self.model):
+            if self._decoder is None:
+                budget = self.token_budget or self.pace.pass_tokens
+                return run_in_rounds(plans, partial(roll_in_rows, self.model, self.settings, budget))
+            with self._decoder.plugged_in():
+                tokens = self.token_budget or _default_budget(self._decoder)
+                return self._run(self._decoder, Budget(tokens, self.pace, self.settings), plans)
+
+    def _run(self, decoder: Decoder, budget: Budget, plans: Sequence[Plan[T]]) -> list[T]:
+        results: dict[int, T] = {}
+        for indices, shape in budget.batches(plans):
+            members = [plans[index] for index in indices]
+            if budget.fits(shape):
+                prompts = [prompt for plan in members for prompt in plan.prompts]
+                outcomes = run_in_rounds(members, Batch(decoder, budget, self._replayer, prompts, shape).roll)
+            else:
+                outcomes = run_in_rounds(members, partial(self._roll_in_pieces, decoder, budget))
+            results.update(zip(indices, outcomes, strict=True))
+        return [results[index] for index in range(len(plans))]
+
+    def _roll_in_pieces(
+        self, decoder: Decoder, budget: Budget, requests: list[RolloutRequest]
+    ) -> list[Rollout]:
+        """One round of a plan that is too large to keep. Its prompts are read again for each piece."""
+        pieces = budget.pieces(requests)
+        plans = [single_round([requests[index] for index in piece]) for piece in pieces]
+        rollouts = dict(zip(chain(*pieces), chain(*self._run(decoder, budget, plans)), strict=True))
+        return [rollouts[index] for index in range(len(requests))]
