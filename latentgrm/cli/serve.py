@@ -1,0 +1,26 @@
+"""`latentgrm serve`"""
+
+import argparse
+import os
+import sys
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [--host ADDRESS] [vLLM's flags]"
+    parser.add_argument("model", metavar="MODEL", help="a judge's folder or hub id")
+    parser.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help="default: %(default)s")
+    parser.add_argument("--revision", help="of a judge on the hub")
+    parser.epilog = "Other flags, such as --port, --api-key and --tensor-parallel-size, go to `vllm serve`."
+    parser.set_defaults(passed_on=[])
+
+
+def run(args: argparse.Namespace) -> None:
+    from latentgrm.judging.loading import read_settings
+    from latentgrm.judging.vllm_environment import engine_environment
+
+    environment = os.environ | engine_environment(routes=True)
+    read_settings(args.model, args.revision)
+    flags = ["--host", args.host, *(["--revision", args.revision] if args.revision else []), *args.passed_on]
+    # vLLM takes this process's place, and so receives its signals.
+    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", args.model, *flags]
+    os.execve(sys.executable, command, environment)

@@ -1,0 +1,31 @@
+"""The environment variables under which vLLM loads the plugin."""
+
+import os
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+
+from latentgrm.protocol import InputError
+
+_PLUGIN = "latentgrm"
+_ROUTE_PLUGINS = "vllm.endpoint_plugins"
+
+
+def engine_environment(routes: bool) -> dict[str, str]:
+    """The variables to set before vLLM starts, for an engine alone or for a server with our routes."""
+    if find_spec("vllm") is None:
+        raise InputError("vLLM is not installed. Install it with `pip install 'latentgrm[vllm]'`.")
+    installed = entry_points()
+    if _PLUGIN not in installed.select(group="vllm.general_plugins").names:
+        raise InputError("vLLM finds its plugins among installed packages: run `pip install` on LatentGRM.")
+    variables = {"VLLM_NO_USAGE_STATS": os.environ.get("VLLM_NO_USAGE_STATS", "1")}
+    if "VLLM_PLUGINS" in os.environ:
+        allowed = set(filter(None, os.environ["VLLM_PLUGINS"].split(",")))
+    elif routes:
+        # Routes load only by name, and a list of names shuts out the plugins that would load without one.
+        groups = (
+            group for group in installed.groups if group.startswith("vllm.") and group != _ROUTE_PLUGINS
+        )
+        allowed = {name for group in groups for name in installed.select(group=group).names}
+    else:
+        return variables
+    return variables | {"VLLM_PLUGINS": ",".join(sorted(allowed | {_PLUGIN}))}

@@ -1,0 +1,108 @@
+"""The plugin in a real engine, against Transformers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from latentgrm import InputError, LatentJudge
+from latentgrm.data.task import generate_records
+from latentgrm.judging.plan import RolloutRequest
+from latentgrm.latent import Trajectory
+from tests.vllm_engine import harness, remote
+from tests.vllm_engine.parity import (
+    SMALL_ENGINE,
+    check_rollouts,
+    crowding_requests,
+    random_latents,
+    random_prompt,
+    varied_requests,
+)
+
+
+@pytest.fixture(scope="module")
+def engine(awkward_judge):
+    with harness.engine(awkward_judge[0], **SMALL_ENGINE) as call:
+        yield call
+
+
+@pytest.fixture
+def check(engine, awkward_judge):
+    return lambda requests: check_rollouts(engine, *awkward_judge[1:], requests)
+
+
+@pytest.fixture
+def settings(awkward_judge):
+    return awkward_judge[2]
+
+
+def test_every_step_matches_transformers(check, settings):
+    requests = varied_requests(settings, 80)
+    rollouts, _ = check(requests)
+    outcomes = list(zip(requests, rollouts, strict=True))
+    assert any(made.ended and 0 < len(made.trajectory) < asked.max_steps for asked, made in outcomes)
+    assert any(not made.ended and len(made.trajectory) == settings.max_steps for made in rollouts)
+    assert any((made.trajectory.token_ids[:, 0] == settings.end_id).any() for made in rollouts)
+
+
+def test_preempted_rollouts_resume_with_their_latents(check, settings):
+    _, counters = check(crowding_requests(settings))
+    assert counters["vllm:num_preemptions"] >= 3
+
+
+def test_resuming_at_any_step_changes_nothing(engine, awkward_judge, settings):
+    """The cache is emptied under the rollout each time: in mid-thought, and among the closing tokens."""
+    request = RolloutRequest(prompt=random_prompt(14, 0), min_steps=4, max_steps=4, noise_scale=1.0)
+    (rollout,), counters = check_rollouts(
+        lambda *call: engine(remote.with_preemption_at_every_step, *call), *awkward_judge[1:], [request]
+    )
+    assert counters["vllm:num_preemptions"] == len(rollout.trajectory) + len(settings.closing_ids)
+
+
+def test_placeholders_in_the_prefix_cache_poison_nothing(engine, check, awkward_judge, settings):
+    """Latents and real tokens that spell the same ids must never share a block, whichever came first."""
+    prompt = random_prompt(40, seed=7)
+    given = random_latents(32, settings, seed=1)
+    spelled = (*prompt, *given.token_ids[:, 0].tolist())
+    as_text = RolloutRequest(prompt=spelled, max_steps=0)
+    as_latents = RolloutRequest(prompt=prompt, max_steps=32, prefix=given)
+    reweighted = replace(as_latents, prefix=Trajectory(given.token_ids, given.weights.flip(-1)))
+    check([as_text])
+    for request in (as_latents, reweighted):
+        _, counters = check([request])
+        assert counters["vllm:prefix_cache_hits"] == 32
+
+    prompt = random_prompt(40, seed=8)
+    (made,), _ = check([RolloutRequest(prompt=prompt, min_steps=32, max_steps=32)])
+    spelled = (*prompt, *made.trajectory.token_ids[:, 0].tolist())
+    _, counters = check([RolloutRequest(prompt=spelled, max_steps=0)])
+    assert counters["vllm:prefix_cache_hits"] == 32
+    model = awkward_judge[1]
+    assert engine(remote.greedy_tokens, spelled[:70], 1) == [
+        model(torch.tensor([spelled[:70]])).logits[0, -1].argmax()
+    ]
+
+
+def test_continuing_a_thought_reuses_its_cache(check, settings):
+    """A hit on blocks of latents also shows that the trajectory came back to the last bit."""
+    first = RolloutRequest(prompt=random_prompt(50, seed=9), min_steps=20, max_steps=20)
+    (made,), _ = check([first])
+    _, counters = check([replace(first, max_steps=30, prefix=made.trajectory)])
+    assert counters["vllm:prefix_cache_hits"] == 64
+
+
+def test_verdicts_equal_those_on_transformers(engine, awkward_judge):
+    records = list(generate_records(12, seed=3))
+    reference = LatentJudge.from_pretrained(awkward_judge[0])
+    for options in ({"max_steps": 3, "votes": 2}, {"max_steps": 3, "protocol": "paper"}, {"max_steps": 0}):
+        verdicts = engine(remote.compare_many, records, options)
+        for verdict, expected in zip(verdicts, reference.compare_many(records, **options), strict=True):
+            assert replace(verdict, p_a=pytest.approx(verdict.p_a, abs=1e-3)) == expected
+
+
+def test_a_failed_run_leaves_the_engine_empty(engine, check, settings):
+    good = RolloutRequest(prompt=random_prompt(9, 0), max_steps=5)
+    with pytest.raises(InputError, match="max_model_len is 256"):
+        check([good, replace(good, prompt=random_prompt(250, 0))])
+    assert engine(remote.unfinished_after_interrupt, [good] * 3) == 0
+    check([good])

@@ -1,0 +1,136 @@
+"""`POST /v1/judge` and `POST /v1/rank`. Under `/v1`, vLLM's `--api-key` guards them."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, HTTPException, Request
+from fastapi.routing import APIRoute
+from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancellation
+from vllm.exceptions import VLLMValidationError
+
+from latentgrm.data.conversation import instruction_text, response_text
+from latentgrm.data.records import parse_pair, rubric_text
+from latentgrm.judging.plan import Plan
+from latentgrm.judging.ranking import Tournament
+from latentgrm.protocol import InputError, JudgeOptions, Verdict
+from vllm_patch import is_judge
+from vllm_patch.schemas import (
+    MAX_BODY_BYTES,
+    MAX_PAIRS,
+    MAX_TRAJECTORY_VOTES,
+    Comparison,
+    JudgeRequest,
+    JudgeResponse,
+    RankRequest,
+    RankResponse,
+    options_of,
+)
+from vllm_patch.service import JudgeService
+
+
+class JudgeRoutes:
+    """The `vllm.endpoint_plugins` entry point."""
+
+    name = "latentgrm"
+    required_tasks = ("generate",)
+
+    def attach_router(self, app: FastAPI) -> None:
+        app.include_router(router)
+
+    async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
+        serves_judge = engine_client is not None and is_judge(engine_client.model_config)
+        state.judge_service = JudgeService(engine_client) if serves_judge else None
+
+
+class _BoundedRoute(APIRoute):
+    """Refuses a body past the limit as it arrives. FastAPI would first read and parse all of it."""
+
+    def get_route_handler(self) -> Callable[[Request], Any]:
+        handle = super().get_route_handler()
+
+        async def handle_bounded(request: Request) -> Any:
+            received = 0
+
+            async def receive() -> Any:
+                nonlocal received
+                message = await request.receive()
+                received += len(message.get("body", b""))
+                if max(received, int(request.headers.get("content-length", 0))) > MAX_BODY_BYTES:
+                    raise HTTPException(
+                        413, f"The body exceeds {MAX_BODY_BYTES >> 20} MiB. Split the request."
+                    )
+                return message
+
+            return await handle(Request(request.scope, receive))
+
+        return handle_bounded
+
+
+router = APIRouter(prefix="/v1", tags=["LatentGRM"], route_class=_BoundedRoute)
+
+
+@router.post("/judge")
+@with_cancellation
+@load_aware_call
+async def judge(body: JudgeRequest, raw_request: Request) -> JudgeResponse:
+    """A verdict for each pair, in order. If one pair is unfit, none is judged."""
+    service, options = _service_of(raw_request), options_of(body)
+    _check_size(len(body.pairs), options)
+
+    def plan_all() -> list[Plan[Verdict]]:
+        plans = []
+        for index, record in enumerate(body.pairs):
+            try:
+                plans.append(service.plan(parse_pair(dict(record)), options))
+            except InputError as error:
+                raise VLLMValidationError(f"pair {index}: {error}", parameter=f"pairs.{index}") from None
+        return plans
+
+    return JudgeResponse(verdicts=await service.run(await asyncio.to_thread(plan_all)))
+
+
+@router.post("/rank")
+@with_cancellation
+@load_aware_call
+async def rank(body: RankRequest, raw_request: Request) -> RankResponse:
+    """A score for each response, and the comparisons that the scores come from."""
+    service, options = _service_of(raw_request), options_of(body)
+
+    def plan_all() -> tuple[Tournament, list[tuple[int, int]], list[Plan[Verdict]]]:
+        texts = [
+            response_text(response, f"response {index}") for index, response in enumerate(body.responses)
+        ]
+        instruction, rubric = instruction_text(body.instruction), rubric_text(body.rubric)
+        tournament = Tournament(instruction, texts, rubric, options, body.all_pairs)
+        _check_size(len(tournament.pairs), options)
+        sides = [(texts.index(pair.response_a), texts.index(pair.response_b)) for pair in tournament.pairs]
+        plans = []
+        for (a, b), pair in zip(sides, tournament.pairs, strict=True):
+            try:
+                plans.append(service.plan(pair, options))
+            except InputError as error:
+                raise InputError(f"responses {a} and {b}: {error}") from None
+        return tournament, sides, plans
+
+    tournament, sides, plans = await asyncio.to_thread(plan_all)
+    verdicts = await service.run(plans)
+    comparisons = [
+        Comparison(response_a=a, response_b=b, verdict=verdict)
+        for (a, b), verdict in zip(sides, verdicts, strict=True)
+    ]
+    return RankResponse(scores=await asyncio.to_thread(tournament.scores, verdicts), comparisons=comparisons)
+
+
+def _service_of(request: Request) -> JudgeService:
+    if (service := request.app.state.judge_service) is None:
+        raise HTTPException(404, "The model that this server runs is not a LatentGRM judge.")
+    return service
+
+
+def _check_size(num_pairs: int, options: JudgeOptions) -> None:
+    """vLLM answers 400 to an `InputError`, as to any `ValueError`."""
+    if num_pairs > MAX_PAIRS:
+        raise InputError(f"this takes {num_pairs:,} comparisons; the limit is {MAX_PAIRS:,}")
+    if options.trajectories and num_pairs * options.votes > MAX_TRAJECTORY_VOTES:
+        raise InputError(f"with trajectories, pairs times votes may be {MAX_TRAJECTORY_VOTES:,} at most")

@@ -1,0 +1,66 @@
+"""The bodies of `/v1/judge` and `/v1/rank`. Options and verdicts take their fields from `protocol`."""
+
+from dataclasses import fields
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from latentgrm.protocol import JudgeOptions, Verdict
+
+MAX_BODY_BYTES = 64 * 2**20
+MAX_PAIRS = 1024
+MAX_RESPONSES = MAX_PAIRS // 2
+"""Ranking N responses takes at most 2N pairs."""
+MAX_TRAJECTORY_VOTES = 1024
+"""Pairs times votes in a request for trajectories, whose answer grows with both."""
+
+_Messages = Annotated[list[dict[str, Any]], Field(fail_fast=True, description="A conversation.")]
+_Text = str | _Messages
+_Rubric = str | Annotated[list[str], Field(fail_fast=True, description="Criteria.")] | None
+
+_Options: Any = create_model(
+    "Options",
+    __config__=ConfigDict(strict=True, extra="forbid"),
+    **{field.name: (field.type, field.default) for field in fields(JudgeOptions)},  # type: ignore[call-overload]
+)
+
+
+def options_of(body: BaseModel) -> JudgeOptions:
+    return JudgeOptions(**{field.name: getattr(body, field.name) for field in fields(JudgeOptions)})
+
+
+class PairRecord(BaseModel):
+    """Two responses to one instruction. Other columns of a record are ignored."""
+
+    model_config = ConfigDict(strict=True)
+
+    instruction: _Text
+    response_a: _Text
+    response_b: _Text
+    rubric: _Rubric = None
+
+
+class JudgeRequest(_Options):
+    pairs: Annotated[list[PairRecord], Field(max_length=MAX_PAIRS, fail_fast=True)]
+
+
+class JudgeResponse(BaseModel):
+    verdicts: list[Verdict]
+
+
+class RankRequest(_Options):
+    instruction: _Text
+    responses: Annotated[list[_Text], Field(max_length=MAX_RESPONSES, fail_fast=True)]
+    rubric: _Rubric = None
+    all_pairs: bool = False
+
+
+class Comparison(BaseModel):
+    response_a: int = Field(description="An index into `responses`.")
+    response_b: int
+    verdict: Verdict
+
+
+class RankResponse(BaseModel):
+    scores: list[float] = Field(description="From 0 to 1, in the order of `responses`. Higher is better.")
+    comparisons: list[Comparison]

@@ -1,0 +1,85 @@
+"""Carry out voting plans on the server's engine, for many clients at once."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import cache
+from itertools import cycle
+from typing import Any
+from uuid import uuid4
+
+from prometheus_client import Counter
+from transformers import AutoTokenizer
+
+from latentgrm.data.prompt import PromptEncoder
+from latentgrm.judging.concurrency import gather_or_cancel
+from latentgrm.judging.plan import Plan, Rollout, RolloutRequest
+from latentgrm.judging.vllm_requests import Capacity, check_length, from_engine, to_engine
+from latentgrm.judging.voting import plan_verdict
+from latentgrm.protocol import JudgeOptions, JudgeSettings, Pair, Verdict
+
+_METRICS = {
+    "verdicts": "Pairs judged.",
+    "rollouts": "Rollouts behind those verdicts.",
+    "latent_steps": "Latent steps in those rollouts.",
+    "cap_hits": "Rollouts that were closed at the step cap.",
+}
+
+
+@cache
+def _counter(name: str) -> Counter:
+    return Counter(f"latentgrm:{name}", _METRICS[name])
+
+
+class JudgeService:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        model, parallel = engine.model_config, engine.vllm_config.parallel_config
+        self._settings = JudgeSettings.from_config(model.hf_config)
+        tokenizer = AutoTokenizer.from_pretrained(
+            model.tokenizer, revision=model.tokenizer_revision, trust_remote_code=False
+        )
+        self._encoder = PromptEncoder(tokenizer, self._settings)
+        shares_out = not parallel.local_engines_only
+        num_engines = parallel.data_parallel_size if shares_out else parallel.data_parallel_size_local
+        self._capacity = Capacity.of(engine.vllm_config, max(1, num_engines))
+        # All rollouts of a plan go to one data-parallel engine: only that one has cached its prompts.
+        self._ranks = cycle(range(num_engines) if shares_out and num_engines > 1 else [None])
+        self._next_in_line, self._room_freed = asyncio.Lock(), asyncio.Event()
+        self._counters = {name: _counter(name) for name in _METRICS}
+
+    def plan(self, pair: Pair, options: JudgeOptions) -> Plan[Verdict]:
+        """This tokenises, so keep it off the event loop."""
+        plan = plan_verdict(pair, self._encoder, options)
+        check_length(plan, self._settings, self._engine.model_config.max_model_len)
+        return plan
+
+    async def run(self, plans: Sequence[Plan[Verdict]]) -> list[Verdict]:
+        """Cancelling this aborts its rollouts in the engine."""
+        # One plan of a call stands in line at a time, so a large batch cannot hold up other clients.
+        own_turn = asyncio.Lock()
+        return await gather_or_cancel(self._run_plan(plan, own_turn) for plan in plans)
+
+    async def _run_plan(self, plan: Plan[Verdict], own_turn: asyncio.Lock) -> Verdict:
+        async with own_turn, self._next_in_line:
+            while not self._capacity.take(plan):
+                self._room_freed.clear()
+                await self._room_freed.wait()
+        rank = next(self._ranks)
+        try:
+            requests = next(plan.rounds)
+            while True:
+                rollouts = await gather_or_cancel(self._roll(request, rank) for request in requests)
+                requests = plan.rounds.send(rollouts)
+        except StopIteration as finished:
+            for name, counter in self._counters.items():
+                counter.inc(1 if name == "verdicts" else getattr(finished.value, name))
+            return finished.value
+        finally:
+            self._capacity.release(plan)
+            self._room_freed.set()
+
+    async def _roll(self, request: RolloutRequest, rank: int | None) -> Rollout:
+        prompt, params = to_engine(request, self._settings)
+        stream = self._engine.generate(prompt, params, f"rollout-{uuid4().hex}", data_parallel_rank=rank)
+        outputs = [output async for output in stream]
+        return from_engine(request, outputs[-1], self._settings)
