@@ -7,6 +7,9 @@ FORMAT_VERSION = 1
 CONFIG_KEY = "latentgrm"
 """The key in a judge's `config.json` that holds its `JudgeSettings`."""
 
+IDENTITY_HEADER = "LatentGRM-Judge"
+"""The response header in which a server gives a digest of its judge."""
+
 MAX_VOTES = 64
 
 Side = Literal["A", "B"]

@@ -13,7 +13,7 @@ from latentgrm.data.conversation import instruction_text, response_text
 from latentgrm.data.records import parse_pair, rubric_text
 from latentgrm.judging.plan import Plan
 from latentgrm.judging.ranking import Tournament
-from latentgrm.protocol import InputError, JudgeOptions, Verdict
+from latentgrm.protocol import IDENTITY_HEADER, InputError, JudgeOptions, Verdict
 from vllm_patch import is_judge
 from vllm_patch.schemas import (
     MAX_BODY_BYTES,
@@ -62,7 +62,9 @@ class _BoundedRoute(APIRoute):
                     )
                 return message
 
-            return await handle(Request(request.scope, receive))
+            response = await handle(Request(request.scope, receive))
+            response.headers[IDENTITY_HEADER] = _service_of(request).identity
+            return response
 
         return handle_bounded
 

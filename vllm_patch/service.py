@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.judging.concurrency import gather_or_cancel
+from latentgrm.judging.identity import judge_identity
 from latentgrm.judging.plan import Plan, Rollout, RolloutRequest
 from latentgrm.judging.vllm_requests import Capacity, check_length, from_engine, to_engine
 from latentgrm.judging.voting import plan_verdict
@@ -38,6 +39,7 @@ class JudgeService:
         tokenizer = AutoTokenizer.from_pretrained(
             model.tokenizer, revision=model.tokenizer_revision, trust_remote_code=False
         )
+        self.identity = judge_identity(model.model, model.revision)
         self._encoder = PromptEncoder(tokenizer, self._settings)
         shares_out = not parallel.local_engines_only
         num_engines = parallel.data_parallel_size if shares_out else parallel.data_parallel_size_local

@@ -127,9 +127,14 @@ def _judge_and_write(items: "Spool", settings: str, faults: Faults, args: argpar
 
     from latentgrm.cli.resume import Fingerprint, open_results
     from latentgrm.judging.identity import judge_identity
-    from latentgrm.judging.jobs import Tally, check_items, judge_items, short_digest, spooled
+    from latentgrm.judging.jobs import SOUND_PAIR, Tally, check_items, judge_items, short_digest, spooled
 
-    job = {"another judge": short_digest(judge_identity(args.model)), "other options": settings}
+    # Only a server's answer tells which judge it runs. A local judge is loaded if there is work for it.
+    server: Any = load_judge(args) if "://" in args.model else None
+    if server:
+        server.compare_many([SOUND_PAIR])
+    served = server and server.source.identity
+    job = {"another judge": short_digest(served or judge_identity(args.model)), "other options": settings}
 
     def fingerprint(item: "Item") -> Fingerprint:
         return {**job, "other input": item.digest()}
@@ -145,12 +150,14 @@ def _judge_and_write(items: "Spool", settings: str, faults: Faults, args: argpar
         done = sum(finished)
         pending: Iterable[Item] = (item for item in items if not finished[item.index])
         if done + faults.count < total:
-            judge = load_judge(args)
+            judge = server or load_judge(args)
             checked = stack.enter_context(spooled(_reported(check_items(judge, pending), faults)))
             _stop_early(faults, total, args.strict)
-            batch_size, workers = _PACE["server" if "://" in args.model else args.backend]
+            batch_size, workers = _PACE["server" if server else args.backend]
             pending = _reported(judge_items(judge, checked, args.window or batch_size, workers), faults)
         for item in tqdm(pending, total=total, initial=done, unit="pair", smoothing=0, disable=done == total):
+            if server and server.source.identity != served:
+                raise ConnectionError(f"{args.model} came back with another judge")
             result = item.result()
             results.write(item.index, result, fingerprint(item))
             tally.add(result)

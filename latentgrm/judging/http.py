@@ -17,7 +17,7 @@ from typing import Any
 import httpx
 
 from latentgrm.judging.concurrency import gather_or_cancel
-from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
+from latentgrm.protocol import IDENTITY_HEADER, InputError, JudgeOptions, Pair, Verdict
 
 _PAIRS_PER_REQUEST = 8
 """The server merges requests into one batch anyway, and a small one is cheap to repeat."""
@@ -65,6 +65,8 @@ class HttpSource:
         self.url = url.rstrip("/").removesuffix("/v1/judge").removesuffix("/v1")
         self.max_concurrency, self.timeout, self.retries = max_concurrency, timeout, retries
         self._api_key = api_key
+        self.identity: str | None = None
+        """A digest of the judge that gave the latest verdicts."""
         self._has_answered = False
         self._sessions: dict[int, tuple[httpx.AsyncClient, asyncio.Semaphore]] = {}
 
@@ -100,6 +102,7 @@ class HttpSource:
             response = await self._post(client, body)
         if not response.is_success:
             raise self._refusal(response, start if len(pairs) > 1 else None)
+        self.identity = response.headers.get(IDENTITY_HEADER)
         try:
             verdicts = response.json()["verdicts"]
             return [Verdict.from_dict(verdict) for _, verdict in zip(part, verdicts, strict=True)]

@@ -8,8 +8,12 @@ from latentgrm.protocol import InputError
 _DECISIVE_FILES = ("config.json", "tokenizer.json", "*.safetensors", "pytorch_model*.bin")
 
 
-def judge_identity(model: str) -> str:
-    """A folder's contents, wherever it lies; a hub model's commit; or a server's address."""
+def judge_identity(model: str, revision: str | None = None) -> str:
+    """A digest of a folder's contents, wherever it lies, or of a hub model's commit, or of an address."""
+    return hashlib.sha256(_describe(model, revision).encode(errors="replace")).hexdigest()
+
+
+def _describe(model: str, revision: str | None) -> str:
     if "://" in model:
         return model.rstrip("/")
     folder = Path(model)
@@ -17,7 +21,7 @@ def judge_identity(model: str) -> str:
         from transformers.utils import cached_file
 
         try:
-            return f"{model}@{Path(cached_file(model, 'config.json')).parent.name}"
+            return f"{model}@{Path(cached_file(model, 'config.json', revision=revision)).parent.name}"
         except (OSError, ValueError) as error:
             raise InputError(f"{model} is not a judge's folder, hub id or URL: {error}") from None
     digests = []

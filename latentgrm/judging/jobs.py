@@ -18,7 +18,7 @@ from latentgrm.judging.judge import LatentJudge
 from latentgrm.protocol import InputError, Pair, Verdict
 
 _OUTPUT_FIELDS = {*Verdict.__annotations__, "expected", "correct", "chosen_side", "error", "fingerprint"}
-_SOUND_PAIR = Pair("-", "-", "-", "-")
+SOUND_PAIR = Pair("-", "-", "-", "-")
 """If a judge refuses this, the fault lies in the options or the connection, and in no row."""
 
 
@@ -101,7 +101,7 @@ def check_items(judge: LatentJudge, items: Iterable[Item]) -> Iterator[Item]:
             if item.pair:
                 judge.source.check(item.pair, judge.options)
         except InputError as error:
-            judge.source.check(_SOUND_PAIR, judge.options)
+            judge.source.check(SOUND_PAIR, judge.options)
             item = item.refused(error)
         yield item
 
@@ -135,7 +135,7 @@ def _judge_batch(judge: LatentJudge, batch: list[Item]) -> list[Item]:
         if len(batch) > 1:
             half = len(batch) // 2
             return _judge_batch(judge, batch[:half]) + _judge_batch(judge, batch[half:])
-        judge.source.decide([_SOUND_PAIR], judge.options)
+        judge.source.decide([SOUND_PAIR], judge.options)
         return [batch[0].refused(error)]
     return [replace(item, verdict=next(verdicts)) if item.pair else item for item in batch]
 

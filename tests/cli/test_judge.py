@@ -228,6 +228,25 @@ def test_a_moved_judge_on_another_device_is_the_same_judge(judge):
     assert (judge("--device", "cpu", "--window", 1, to_file=True), judge.judged) == (0, 0)
 
 
+def test_a_server_is_known_by_its_judge_and_not_by_its_address(judge):
+    judge.model, judge.source.identity = "http://127.0.0.1:1", "first"
+    judge.save(ROWS[:3])
+    assert judge(to_file=True) == 0
+    judge.save(ROWS)
+    judge.source.identity = "second"
+    assert judge(to_file=True) == 2 and "another judge" in judge.log
+
+    def restarted_with_another_judge(*given):
+        judge.source.identity = "second"
+        return larger_number(*given)
+
+    judge.model, judge.source.identity = "http://127.0.0.1:2", "first"
+    judge.source.backend.script = restarted_with_another_judge
+    assert (judge(to_file=True), len(judge.saved())) == (1, 3)
+    judge.source.backend.script, judge.source.identity = larger_number, "first"
+    assert (judge(to_file=True), len(judge.saved())) == (0, 6)
+
+
 def test_two_runs_cannot_share_an_output(judge):
     with judge.out.with_name(".out.jsonl.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

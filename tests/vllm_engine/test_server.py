@@ -373,7 +373,8 @@ def test_a_file_survives_a_killed_server(server, offline, tmp_path, monkeypatch)
     subprocess.run(command, check=True, timeout=300)
     assert output.read_text().startswith(saved)
     with httpx.Client(base_url=server.url, trust_env=False) as http:
-        assert metric(http, "latentgrm:verdicts_total") == len(records) - saved.count("\n")
+        # One more for the pair by which the command learns which judge is served.
+        assert metric(http, "latentgrm:verdicts_total") == len(records) - saved.count("\n") + 1
     rows = [json.loads(line) for line in output.read_text().splitlines()]
     assert [row["id"] for row in rows] == list(range(len(records)))
     expected = offline.compare_many(records[::20], votes=1)
