@@ -109,7 +109,9 @@ class Faults:
 
     def add(self, location: str, error: InputError | str) -> None:
         if location not in self._locations and self.count < _FAULTS_SHOWN:
-            print(f"{location}: {error}", file=sys.stderr)
+            from tqdm import tqdm
+
+            tqdm.write(f"{location}: {error}", file=sys.stderr)  # Above any progress bar.
         self._locations.add(location)
         self._first = self._first or f"{location}: {error}"
 
