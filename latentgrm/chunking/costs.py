@@ -58,7 +58,7 @@ class Sizes:
         return sizes < 0.75 * self.rate
 
     def band_cost(self, sizes: Positions) -> Costs:
-        return OUTSIDE_BAND * (self.is_short(sizes) | (sizes > 1.25 * self.rate))
+        return np.where(self.is_short(sizes) | (sizes > 1.25 * self.rate), OUTSIDE_BAND, 0.0)
 
     def cost(self, sizes: Positions | Costs) -> Costs:
         """Convex in the size. The paper measures from the block's mean size, which adds only a constant."""
