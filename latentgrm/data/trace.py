@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, cast
+from typing import Literal, NamedTuple, cast
 
 from latentgrm.protocol import Side
 
@@ -42,8 +42,7 @@ MARKER = re.compile(
 """The fixed phrases of the format, which mean nothing in halves."""
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     text: str
     """With its line break."""
     is_code: bool
