@@ -44,7 +44,7 @@ def check_engine(config: Any) -> None:
         "KV transfer or offloading: a connector may take placeholders for the tokens they spell": (
             config.kv_transfer_config or config.cache_config.kv_offloading_size
         ),
-        "prompt embeddings: the plugin writes the model's input embeddings itself": model.enable_prompt_embeds,
+        "prompt embeddings: the plugin writes the input embeddings itself": model.enable_prompt_embeds,
         "masked token ids: they would change the latents": model.masked_token_ids,
         "sampling masks: a latent step samples no token": model.return_sampling_mask,
         "watermarking: it replaces the sampler that the plugin wraps": config.watermark_config,

@@ -55,7 +55,7 @@ class LatentScheduler(Scheduler):
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int], *args: Any, **kwargs: Any
     ) -> tuple[list[int], bool]:
-        """Called for the tokens that vLLM accepts. Under async scheduling, workers also make some it drops."""
+        """Called only for tokens that vLLM accepts. Under async scheduling, it drops some."""
         state: RolloutState | None = request.rollout
         if state is None:
             return super()._update_request_with_output(request, new_token_ids, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Rollouts as vLLM requests and back, and how many plans an engine should hold. Shared by backend and server."""
+"""What the vLLM backend and the server share: rollouts as requests and back, and the room in an engine."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -74,13 +74,13 @@ def check_length(plan: Plan[Any], settings: JudgeSettings, max_model_len: int) -
     needed = max(map(len, plan.prompts)) + tokens_after_prompt(plan.max_steps, settings)
     if needed > max_model_len:
         raise InputError(
-            f"the prompt and its steps take up to {needed:,} tokens; vLLM's max_model_len is {max_model_len:,}"
+            f"prompt and steps take up to {needed:,} tokens; vLLM's max_model_len is {max_model_len:,}"
         )
 
 
 @dataclass
 class Capacity:
-    """Room for plans in an engine. More would only queue, and push earlier prompts out of the prefix cache."""
+    """Room for plans. More would only queue, and push earlier prompts out of the prefix cache."""
 
     free_tokens: int
     max_plans: int

@@ -5,6 +5,7 @@ export PYTHONPATH="$_site${PYTHONPATH:+:$PYTHONPATH}"
 unset _site
 
 export VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 VLLM_CPU_OMP_THREADS_BIND=nobind
+export VLLM_CPU_CI_ENV=1
 export VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1
 
 # Each further process imports vLLM anew, which takes minutes without cached bytecode.

@@ -5,16 +5,15 @@ vLLM's CPU mode patches torch for the whole process, so the process that runs th
 
 import multiprocessing
 import os
-import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 import psutil
+
+from benchmarks.server_process import Server, kill_tree
 
 ENV_SCRIPT = Path(__file__).parents[1] / "vllm_cpu" / "env.sh"
 _backend = None
@@ -42,7 +41,7 @@ def vllm_process(**variables):
         try:
             yield lambda function, *args: pool.submit(function, *args).result(timeout=600)
         finally:
-            _kill_tree(process)
+            kill_tree(process)
 
 
 def _load(folder, options):
@@ -64,47 +63,5 @@ def engine(folder, variables=None, **options):
         yield lambda function, *args: call(_with_judge, function, *args)
 
 
-def _kill_tree(process):
-    with suppress(psutil.NoSuchProcess):
-        for member in [*process.children(recursive=True), process]:
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-class Server:
-    """`latentgrm serve` on loopback. It can be killed, and started again on the same port."""
-
-    def __init__(self, folder, log, *flags, variables=None):
-        port = free_port()
-        self.url, self.log = f"http://127.0.0.1:{port}", Path(log)
-        self._command = [sys.executable, "-m", "latentgrm", "serve", str(folder), "--port", str(port), *flags]
-        self._environment = cpu_environment(**variables or {})
-
-    def start(self):
-        with self.log.open("a") as log:
-            self.process = subprocess.Popen(self._command, env=self._environment, stdout=log, stderr=log)
-        deadline = time.monotonic() + 600
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(httpx.TransportError):
-                if httpx.get(f"{self.url}/health", trust_env=False).is_success:
-                    return self
-            time.sleep(0.25)
-        self.kill()
-        raise RuntimeError(f"The server did not start:\n{self.log.read_text()[-6000:]}")
-
-    def kill(self):
-        if self.process.poll() is None:
-            _kill_tree(psutil.Process(self.process.pid))
-        self.process.wait()
-
-    def __enter__(self):
-        return self.start()
-
-    def __exit__(self, *_):
-        self.kill()
+def server(folder, log, *flags, **variables):
+    return Server(folder, log, *flags, environment=cpu_environment(**variables))

@@ -1,6 +1,8 @@
 """Functions that run in the process of a vLLM engine."""
 
+import sys
 from contextlib import suppress
+from itertools import count
 from unittest.mock import patch
 
 from latentgrm.judging.plan import single_round
@@ -10,20 +12,22 @@ def compare_many(judge, records, options):
     return judge.compare_many(records, **options)
 
 
-def greedy_tokens(judge, prompt, count):
+def greedy_tokens(judge, prompt, max_tokens):
     from vllm import SamplingParams
 
-    params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
     (output,) = judge.source.backend.llm.generate({"prompt_token_ids": list(prompt)}, params, use_tqdm=False)
     return list(output.outputs[0].token_ids)
 
 
-def with_preemption_at_every_step(judge, function, *args):
+def with_preemption(judge, period, function, *args):
+    """Run `function`, and empty the cache under all running requests before every `period`-th step."""
     engine = judge.source.backend.llm.llm_engine
-    step = engine.step
+    step, numbers = engine.step, count()
 
     def preempt_and_step():
-        engine.reset_prefix_cache(reset_running_requests=True)
+        if next(numbers) % period == 0:
+            engine.reset_prefix_cache(reset_running_requests=True)
         return step()
 
     with patch.object(engine, "step", preempt_and_step):
@@ -36,3 +40,26 @@ def unfinished_after_interrupt(judge, requests):
     with patch.object(engine, "step", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
         backend.run([single_round(requests)])
     return engine.engine_core.engine_core.scheduler.get_num_unfinished_requests()
+
+
+def engine_config(folder, options):
+    """The scheduler that vLLM would use, and the plugin's modules that it imported on the way."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    config = EngineArgs(str(folder), **options).create_engine_config()
+    return config.scheduler_config.scheduler_cls, {name for name in sys.modules if "vllm_patch" in name}
+
+
+def refusal(folder, options, version=None):
+    import vllm
+
+    with patch.object(vllm, "__version_tuple__", version or vllm.__version_tuple__):
+        try:
+            engine_config(folder, options)
+        except ValueError as error:
+            return str(error)
+    return None
+
+
+def scheduler_name(judge):
+    return type(judge.source.backend.llm.llm_engine.engine_core.engine_core.scheduler).__name__

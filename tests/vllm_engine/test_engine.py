@@ -54,7 +54,7 @@ def test_resuming_at_any_step_changes_nothing(engine, awkward_judge, settings):
     """The cache is emptied under the rollout each time: in mid-thought, and among the closing tokens."""
     request = RolloutRequest(prompt=random_prompt(14, 0), min_steps=4, max_steps=4, noise_scale=1.0)
     (rollout,), counters = check_rollouts(
-        lambda *call: engine(remote.with_preemption_at_every_step, *call), *awkward_judge[1:], [request]
+        lambda *call: engine(remote.with_preemption, 1, *call), *awkward_judge[1:], [request]
     )
     assert counters["vllm:num_preemptions"] == len(rollout.trajectory) + len(settings.closing_ids)
 
@@ -94,7 +94,8 @@ def test_continuing_a_thought_reuses_its_cache(check, settings):
 def test_verdicts_equal_those_on_transformers(engine, awkward_judge):
     records = list(generate_records(12, seed=3))
     reference = LatentJudge.from_pretrained(awkward_judge[0])
-    for options in ({"max_steps": 3, "votes": 2}, {"max_steps": 3, "protocol": "paper"}, {"max_steps": 0}):
+    short = {"min_steps": 2, "max_steps": 3}  # An untrained judge amplifies rounding with every step.
+    for options in (short | {"votes": 2}, short | {"protocol": "paper"}, {"max_steps": 0}):
         verdicts = engine(remote.compare_many, records, options)
         for verdict, expected in zip(verdicts, reference.compare_many(records, **options), strict=True):
             assert replace(verdict, p_a=pytest.approx(verdict.p_a, abs=1e-3)) == expected

@@ -11,10 +11,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import httpx
-import psutil
 import pytest
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 
 from latentgrm import InputError, LatentJudge
 from latentgrm.data.prompt import PromptEncoder
@@ -23,7 +21,7 @@ from latentgrm.data.task import generate_records
 from latentgrm.judging.plan import Rollout, RolloutRequest
 from latentgrm.latent import Trajectory
 from tests.tiny import task_tokenizer
-from tests.vllm_engine.harness import Server
+from tests.vllm_engine import harness
 from tests.vllm_engine.parity import assert_matches_transformers, random_prompt
 
 openai = pytest.importorskip("openai")
@@ -31,7 +29,7 @@ openai = pytest.importorskip("openai")
 KEY = "key-of-this-test"
 RECORDS = list(generate_records(20, seed=5))
 PAIR = {name: RECORDS[0][name] for name in ("instruction", "rubric", "response_a", "response_b")}
-SHORT = {"max_steps": 3, "votes": 2}
+SHORT = {"min_steps": 2, "max_steps": 3, "votes": 2}
 """An untrained judge amplifies rounding, so only short thoughts end alike on two backends."""
 
 
@@ -39,7 +37,9 @@ SHORT = {"max_steps": 3, "votes": 2}
 def server(awkward_judge, tmp_path_factory):
     flags = ["--api-key", KEY, "--served-model-name", "judge", "--num-gpu-blocks-override", "64"]
     log = tmp_path_factory.mktemp("server") / "log"
-    with Server(awkward_judge[0], log, *flags, "--max-model-len", "512", "--max-num-seqs", "12") as server:
+    with harness.server(
+        awkward_judge[0], log, *flags, "--max-model-len", "512", "--max-num-seqs", "12"
+    ) as server:
         yield server
 
 
@@ -51,7 +51,7 @@ def http(server):
 
 
 @pytest.fixture
-def client(server, http):
+def client(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
 
 
@@ -65,11 +65,6 @@ def offline(awkward_judge):
     return LatentJudge.from_pretrained(awkward_judge[0], **SHORT)
 
 
-def metric(http, name):
-    families = text_string_to_metric_families(http.get("/metrics").text)
-    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
-
-
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -78,17 +73,17 @@ def wait_until(condition):
 
 
 @contextmanager
-def endless_request(server, http):
+def endless_request(server):
     """Keep the engine busy with many minutes' worth of rollouts. Then hang up, and see that it falls idle."""
     body = json.dumps({"pairs": RECORDS * 50, "votes": 8, "min_steps": 40}).encode()
     head = f"POST /v1/judge HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
     head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
         connection.sendall(head.encode() + body)
-        wait_until(lambda: metric(http, "vllm:num_requests_waiting") > 0)
+        wait_until(lambda: server.metric("vllm:num_requests_waiting") > 0)
         yield
     gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
-    wait_until(lambda: not any(metric(http, name) for name in gauges))
+    wait_until(lambda: not any(server.metric(name) for name in gauges))
 
 
 def assert_alike(verdicts, expected):
@@ -139,11 +134,11 @@ def test_rank(http, judge, offline):
     assert first["verdict"]["p_a"] == pytest.approx(verdict.p_a, abs=1e-3)
 
 
-def test_metrics_count_the_work(http, judge):
+def test_metrics_count_the_work(server, judge):
     names = ("verdicts", "rollouts", "latent_steps", "cap_hits")
-    before = [metric(http, f"latentgrm:{name}_total") for name in names]
+    before = [server.metric(f"latentgrm:{name}_total") for name in names]
     verdicts = judge.compare_many(RECORDS[:5])
-    grown = [metric(http, f"latentgrm:{name}_total") - old for name, old in zip(names, before, strict=True)]
+    grown = [server.metric(f"latentgrm:{name}_total") - old for name, old in zip(names, before, strict=True)]
     assert grown == [5, *(sum(getattr(each, name) for each in verdicts) for name in names[1:])]
     assert all(grown)
 
@@ -205,7 +200,7 @@ def test_chat_adds_the_start_marker_and_streams(client, offline, awkward_judge):
     request = {
         "model": "judge",
         "messages": [{"role": "user", "content": message}],
-        "extra_body": {"vllm_xargs": {"latent": True, "latent_max_steps": 3}},
+        "extra_body": {"vllm_xargs": {"latent": True, "latent_min_steps": 2, "latent_max_steps": 3}},
     }
     (choice,) = client.chat.completions.create(**request, logprobs=True, top_logprobs=2).choices
     labels = {each.token: each.logprob for each in choice.logprobs.content[-1].top_logprobs}
@@ -230,7 +225,7 @@ def test_samples_have_their_own_noise_and_seeds_share_none(client):
     "options",
     [{"temperature": 0, "logprobs": 2}, {"seed": 4, "top_p": 0.9, "frequency_penalty": 0.5, "logprobs": 15}],
 )
-def test_ordinary_requests_are_unchanged_beside_latent_ones(server, client, http, options):
+def test_ordinary_requests_are_unchanged_beside_latent_ones(server, client, options):
     def ordinary():
         (choice,) = client.completions.create(
             model="judge",
@@ -242,9 +237,9 @@ def test_ordinary_requests_are_unchanged_beside_latent_ones(server, client, http
         return choice
 
     alone = ordinary()
-    with endless_request(server, http):
+    with endless_request(server):
         beside = ordinary()
-        assert metric(http, "vllm:num_requests_running") > 0
+        assert server.metric("vllm:num_requests_running") > 0
     assert beside.text == alone.text
     assert beside.logprobs.top_logprobs == [
         pytest.approx(row, abs=1e-4) for row in alone.logprobs.top_logprobs
@@ -252,10 +247,10 @@ def test_ordinary_requests_are_unchanged_beside_latent_ones(server, client, http
 
 
 def test_a_large_request_holds_up_no_other_and_ends_with_its_connection(server, http):
-    before = metric(http, "latentgrm:verdicts_total")
-    with endless_request(server, http):
+    before = server.metric("latentgrm:verdicts_total")
+    with endless_request(server):
         assert http.post("/v1/judge", json={"pairs": [PAIR], "max_steps": 0}).is_success
-    assert metric(http, "latentgrm:verdicts_total") - before < 100
+    assert server.metric("latentgrm:verdicts_total") - before < 100
     assert len(http.post("/v1/judge", json={"pairs": RECORDS, **SHORT}).json()["verdicts"]) == len(RECORDS)
 
 
@@ -291,9 +286,9 @@ BAD_REQUESTS = [
     ("completions", completion_with(latent=1, latent_steps=3), "latent_steps"),
     ("completions", completion_with(latent=1, latent_max_steps="3"), "latent_max_steps"),
     ("completions", completion_with(latent=1, latent_max_steps=41), "at most 40 steps"),
-    ("completions", completion_with(latent=1, latent_min_steps=10**30), "at most 40 steps"),
+    ("completions", completion_with(latent=1, latent_min_steps=2**63), "at most 40 steps"),
     ("completions", completion_with(latent=1, latent_noise_scale=math.nan), "latent_noise_scale"),
-    ("completions", completion_with(latent=1, latent_noise_key=2**64), "latent_noise_key"),
+    ("completions", completion_with(latent=1, latent_noise_key=2**32), "latent_noise_key"),
     ("completions", completion_with(latent=1, latent_prefix_ids=[1] * 10), "10 values each"),
     (
         "completions",
@@ -346,15 +341,12 @@ def test_the_key_guards_the_routes_and_reaches_no_log(server, monkeypatch):
 
 
 def test_the_server_listens_on_loopback_only(server):
-    root = psutil.Process(server.process.pid)
-    sockets = [
-        each for process in (root, *root.children(recursive=True)) for each in process.net_connections()
-    ]
+    sockets = [each for process in server.processes() for each in process.net_connections()]
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
 def test_a_file_survives_a_killed_server(server, offline, tmp_path, monkeypatch):
-    records = [record | {"id": index} for index, record in enumerate(generate_records(600, seed=6))]
+    records = [record | {"id": index} for index, record in enumerate(generate_records(400, seed=6))]
     source, output = tmp_path / "pairs.jsonl", tmp_path / "verdicts.jsonl"
     source.write_text("".join(json.dumps(record) + "\n" for record in records))
     monkeypatch.setenv("LATENTGRM_API_KEY", KEY)
@@ -372,10 +364,9 @@ def test_a_file_survives_a_killed_server(server, offline, tmp_path, monkeypatch)
     server.start()
     subprocess.run(command, check=True, timeout=300)
     assert output.read_text().startswith(saved)
-    with httpx.Client(base_url=server.url, trust_env=False) as http:
-        # One more for the pair by which the command learns which judge is served.
-        assert metric(http, "latentgrm:verdicts_total") == len(records) - saved.count("\n") + 1
+    # One more for the pair by which the command learns which judge is served.
+    assert server.metric("latentgrm:verdicts_total") == len(records) - saved.count("\n") + 1
     rows = [json.loads(line) for line in output.read_text().splitlines()]
     assert [row["id"] for row in rows] == list(range(len(records)))
-    expected = offline.compare_many(records[::20], votes=1)
+    expected = offline.compare_many(records[::20], votes=1, min_steps=0)
     assert [row["p_a"] for row in rows[::20]] == pytest.approx([each.p_a for each in expected], abs=1e-3)

@@ -1,7 +1,10 @@
 """For tests only: what the official vLLM wheel needs in order to run on a CPU. See `../../env.sh`.
 
-The scheduler, the model runner and the models are vLLM's own. Set `STANDINS_TRITON=1` to run its
-bookkeeping kernels too, in Triton's slow interpreter, and `STANDINS_ASYNC=1` for async scheduling.
+The scheduler, the model runner and the models are vLLM's own. Three variables bring more of it in:
+
+STANDINS_TRITON=1   its bookkeeping kernels, in Triton's slow interpreter
+STANDINS_ASYNC=1    async scheduling, which it otherwise turns off on a CPU
+STANDINS_COMPILE=1  tracing by torch.compile
 """
 
 import os
@@ -16,7 +19,8 @@ def register():
     create_config, check_config = EngineArgs.create_engine_config, CpuPlatform.check_and_update_config
 
     def create_with_defaults(args, *more, **keywords):
-        args.enforce_eager = True
+        args.enforce_eager = not os.environ.get("STANDINS_COMPILE")
+        args.kernel_config.enable_jit_warmup = False
         args.compilation_config.custom_ops = ["none"]
         args.dtype = "float32" if args.dtype == "auto" else args.dtype
         args.block_size = args.block_size or 32
