@@ -3,6 +3,7 @@ output_dir: runs/demo
 seed: 0
 from_scratch: {}
 lora: null
+muon: true  # AdamW needs several times as many steps to learn to compare two words.
 
 data:
   generated: 14000
@@ -17,9 +18,9 @@ judge:
   rubric_source: latentgrm sample-data
 
 trainer:
-  per_device_train_batch_size: 16
+  per_device_train_batch_size: 8
   per_device_eval_batch_size: 64
-  learning_rate: 2.0e-3
+  learning_rate: 4.0e-3
   activation_checkpointing: false
   logging_steps: 0.1
   save_steps: 0.25
@@ -27,13 +28,13 @@ trainer:
 verdict_only:
   max_steps: 2000
 explicit:
-  max_steps: 1200
+  max_steps: 1000
 
 # A backbone trained from scratch knows nothing yet, so Stage 1 starts from the explicit judge. That one is
 # so confident that the encoder's softmax would saturate: the anchor loss keeps it from collapsing.
 start_from_explicit: true
 stage1:
-  max_steps: 150
+  max_steps: 100
   learning_rate: 1.0e-3
   anchor_weight: 1.0
   eval_strategy: "no"
@@ -42,4 +43,6 @@ anchor:
   learning_rate: 3.0e-3
 
 stage2:
-  max_steps: 2000
+  max_steps: 1000
+  per_device_train_batch_size: 16
+  learning_rate: 3.0e-3

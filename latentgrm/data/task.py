@@ -96,7 +96,7 @@ def _analysis(side: str, requirements: Requirements, description: Description) -
         state = "Met" if description[name] == required else "Not Met"
         lines.append(
             f"- Criterion {number} {tag}: Justification: Its {name} is {description[name]} "
-            f"and must be {required}. {state}."
+            f"and must be {required} ({state})"
         )
     return "\n".join(lines)
 

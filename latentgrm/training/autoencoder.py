@@ -1,4 +1,4 @@
-"""Stage 1's model: an encoder that turns each chunk of a trace into a latent, and a decoder that reads them."""
+"""Stage 1's model: an encoder that turns each chunk of a trace into a latent, and their decoder."""
 
 import copy
 from collections.abc import Sequence
@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from peft import PeftConfig, PeftModel, get_peft_model
+from peft import PeftConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -15,6 +16,7 @@ from latentgrm.latent import Trajectory, label_log_odds, mix, top_k_weights
 from latentgrm.protocol import InputError, JudgeSettings
 from latentgrm.training.examples import Example, answer_ids
 from latentgrm.training.head import cross_entropy, row_means
+from latentgrm.training.judge_folder import merged
 from latentgrm.training.packing import (
     SOFT,
     Branch,
@@ -30,10 +32,6 @@ WEIGHTS_NAME = "autoencoder.safetensors"
 class Encoded(NamedTuple):
     latents: list[Trajectory]
     logits: Tensor  # [all slots, V]
-
-
-def merged(model: Any) -> Any:
-    return model.merge_and_unload() if isinstance(model, PeftModel) else model
 
 
 class TraceAutoencoder(nn.Module):
@@ -56,7 +54,10 @@ class TraceAutoencoder(nn.Module):
                 get_peft_model(model, copy.deepcopy(peft_config)) for model in (self.encoder, backbone)
             )
         # The slot's input is a vector of its own, so the judge's vocabulary stays the backbone's.
-        self.slot = nn.Parameter(backbone.get_input_embeddings().weight.detach().mean(0, dtype=torch.float32))
+        # It starts as the mean embedding at a token's usual length: a short one would get huge gradients.
+        table = backbone.get_input_embeddings().weight.detach()
+        mean = table.mean(0, dtype=torch.float32)
+        self.slot = nn.Parameter(mean * table.norm(dim=1).float().mean() / mean.norm())
         head = self.encoder.get_output_embeddings().weight
         if head is not self.encoder.get_input_embeddings().weight:
             head.requires_grad_(False)  # Unused: latents are projected through the decoder's head.
@@ -77,6 +78,12 @@ class TraceAutoencoder(nn.Module):
 
     def choose_trained(self, *, encoder: bool, decoder: bool) -> None:
         self.trains_encoder, self.trains_decoder = encoder, decoder
+        for layer in self.decoder.modules():
+            if isinstance(layer, LoraLayer):  # An adapter that has yet to learn adds nothing but time.
+                adds_nothing = (
+                    not decoder and layer.lora_B and not any(b.weight.any() for b in layer.lora_B.values())
+                )
+                layer.enable_adapters(not adds_nothing)
         for name, weight in self.learned_weights().items():
             weight.requires_grad_(decoder if name.startswith("decoder.") else encoder)
         self.train(self.training)
@@ -159,6 +166,7 @@ class TraceAutoencoder(nn.Module):
         if saved.keys() != set(self._learned):
             raise InputError(f"{folder} was trained with another backbone or other LoRA settings.")
         self.load_state_dict(saved, strict=False)
+        self.choose_trained(encoder=self.trains_encoder, decoder=self.trains_decoder)
 
     def into_decoder(self) -> Any:
         """The decoder as a plain model, for Stage 2. This uses the autoencoder up: export targets first."""
@@ -170,7 +178,7 @@ class TraceAutoencoder(nn.Module):
 
 
 def _encoder_row(example: Example, count: int) -> Row:
-    """The prompt and the first chunks, with a slot after each. Slots take up positions, but no text sees them."""
+    """The prompt and the first chunks, each with a slot. Slots take up positions, but no text sees them."""
     start, ends = len(example.prompt_ids), example.boundaries[:count]
     positions = list(range(start))
     for slots_before, (begin, end) in enumerate(pairwise([0, *ends])):

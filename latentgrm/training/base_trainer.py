@@ -17,7 +17,6 @@ from trl.models.utils import _ForwardRedirection
 from trl.trainer.utils import create_model_from_path
 
 from latentgrm.data.markers import fit_settings
-from latentgrm.latent import draw_key
 from latentgrm.protocol import CONFIG_KEY, InputError, JudgeSettings
 from latentgrm.training.examples import Example, batches, collate
 
@@ -66,9 +65,6 @@ class LatentTrainer(SFTTrainer):
     def validation_metrics(self, dataset: Dataset) -> dict[str, float]:
         """Figures beyond the losses, the same on every process."""
         raise NotImplementedError
-
-    def visit_key(self, example: Example, epoch: int) -> int:
-        return draw_key(self.args.seed, example.key, epoch)
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None

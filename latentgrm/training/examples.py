@@ -77,7 +77,7 @@ def build_dataset(
     chunker: Chunker,
     on_fault: Callable[[str, InputError], None],
 ) -> Dataset:
-    """Tokenise and chunk records, each given with its place. An unfit one goes to `on_fault` and is left out."""
+    """Tokenise and chunk records, each given with its place. An unfit one goes to `on_fault` instead."""
     accepted = []
     for place, record in records:
         try:

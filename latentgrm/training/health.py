@@ -29,12 +29,12 @@ def latent_health(latents: Sequence[Trajectory]) -> dict[str, float]:
 
 
 def check_health(health: dict[str, float], min_distinct_tokens: int, phase: str, finished: bool) -> None:
-    """An untrained encoder may repeat itself and recover, unless its softmax is too sharp to pass a gradient."""
+    """An encoder that repeats itself may still recover, unless its softmax is too sharp for a gradient."""
     expected = min(min_distinct_tokens, health["latents"] / _LATENTS_PER_EXPECTED_TOKEN)
     if health["distinct_tokens"] < expected and (finished or health["top_weight"] > _SATURATED):
         raise LatentCollapse(
             f"The latents collapsed in Stage 1's {phase} phase: {health['latents']:,} of them use "
-            f"{health['distinct_tokens']} distinct tokens, with a mean top weight of {health['top_weight']:.2f}. "
+            f"{health['distinct_tokens']} distinct tokens, at a top weight of {health['top_weight']:.2f}. "
             "A judge trained on them would learn nothing from the traces. Add an `anchor` phase before the "
             "others, and set `anchor_weight: 1` for Stage 1."
         )

@@ -84,7 +84,7 @@ def use_packed_attention(model: Any) -> None:
 
 
 def hidden_states(model: Any, rows: Sequence[Row], soft: Tensor) -> list[Tensor]:
-    """Each row's final hidden states [tokens, H]: trunk, then branches. `soft` [n, H] fills the `SOFT` ids."""
+    """Each row's last hidden states [tokens, H]: trunk, then branches. `soft` [n, H] fills `SOFT` ids."""
     ids = [row.token_ids() for row in rows]
     layout = _Layout(list(map(len, ids)), [row.branch_mask(soft.device) for row in rows])
     return _forward(model, ids, [row.positions() for row in rows], soft, layout)

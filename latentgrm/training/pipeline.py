@@ -27,13 +27,16 @@ from latentgrm.data.markers import fit_settings
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.judging.calibration import calibrate
 from latentgrm.judging.transformers_backend import TransformersBackend
-from latentgrm.protocol import InputError, JudgeSettings
+from latentgrm.protocol import InputError
 from latentgrm.training import scratch
-from latentgrm.training.autoencoder import TraceAutoencoder, merged
+from latentgrm.training.autoencoder import TraceAutoencoder
 from latentgrm.training.baselines import baseline_dataset, baseline_settings
+from latentgrm.training.judge_folder import save_judge
+from latentgrm.training.muon import MuonWithAdamW
 from latentgrm.training.recipe import Recipe
 from latentgrm.training.report import print_report, score_judges
 from latentgrm.training.run_folder import (
+    LOG_NAME,
     RunFolder,
     SealCheckpoints,
     Stage,
@@ -80,6 +83,9 @@ class _Pipeline:
 
     def run_stages(self) -> dict[str, Any]:
         recipe, run = self.recipe, self.run
+        on_main_process(
+            lambda: run.claim(["backbone", "data", *stage_names(recipe), "targets", "judge", "report"])
+        )
         splits = read_splits(recipe.data)
         self.backbone, weights = self._find_backbone(splits)
         self.tokenizer = AutoTokenizer.from_pretrained(self.backbone, trust_remote_code=False)
@@ -94,14 +100,14 @@ class _Pipeline:
 
         self.stage1: Stage | None = None
         for self.phase in filter(PHASES.__contains__, stage_names(recipe)):
-            previous = self.stage1 and self.stage1.digest
+            previous = self.stage1.digest if self.stage1 else None
             self.stage1 = self._trained(
                 self.phase, [weights, self.settings.top_k, previous], self._train_phase
             )
         assert self.stage1
         learnt = [weights, self.stage1.digest, self.data.digest, self.dtype]
         self.targets = run.stage("targets", learnt, self._export_targets, on_all_processes=True)
-        inputs = [learnt, self.targets.digest, asdict(self.settings)]
+        inputs: Any = [learnt, self.targets.digest, asdict(self.settings)]
         self.stage2 = self._trained("stage2", inputs, self._train_stage2)
         inputs = [inputs, self.stage2.digest, recipe.calibration_tolerance]
         judges["judge"] = run.stage("judge", inputs, self._assemble_judge)
@@ -152,17 +158,27 @@ class _Pipeline:
     def _trained(
         self, name: str, inputs: Any, make_trainer: Callable[[str, Any], tuple[Any, Callable]]
     ) -> Stage:
-        """Train a stage. `make_trainer` returns its trainer, and a function that saves the result to a folder."""
+        """`make_trainer` returns the trainer, and a function that saves its result to a folder."""
 
         def build(folder: Path) -> None:
-            trainer, save = make_trainer(name, self.config(name, checkpoint_folder(folder)))
+            args = self.config(name, checkpoint_folder(folder))
+            trainer, save = make_trainer(name, args)
+            if self.recipe.muon:
+                trainer.optimizer = MuonWithAdamW(trainer.model, args.learning_rate, args.weight_decay)
             trainer.add_callback(SealCheckpoints())
             trainer.train(resume_from_checkpoint=on_main_process(lambda: last_checkpoint(folder)))
             if trainer.is_world_process_zero():
                 save(folder)
-                (folder / "log.json").write_text(json.dumps(trainer.state.log_history, indent=1))
+                (folder / LOG_NAME).write_text(json.dumps(trainer.state.log_history, indent=1))
 
-        inputs = [inputs, self.data.digest, self.dtype, self.recipe.lora, deciding_fields(self.recipe, name)]
+        inputs = [
+            inputs,
+            self.data.digest,
+            self.dtype,
+            self.recipe.lora,
+            self.recipe.muon,
+            deciding_fields(self.recipe, name),
+        ]
         stage = self.run.stage(name, inputs, build, on_all_processes=True)
         _free_memory()
         return stage
@@ -175,7 +191,7 @@ class _Pipeline:
         }
         model = self._load(self.backbone)
         trainer = SFTTrainer(model, args, processing_class=self.tokenizer, peft_config=self._lora(), **data)
-        return trainer, lambda folder: self._save_judge(merged(trainer.model), settings, folder)
+        return trainer, lambda folder: save_judge(trainer.model, self.tokenizer, settings, folder)
 
     def _train_phase(self, name: str, args: Any) -> tuple[Any, Callable]:
         data = load_datasets(self.data.path)
@@ -199,10 +215,10 @@ class _Pipeline:
 
     def _assemble_judge(self, folder: Path) -> None:
         if self.recipe.lora:
-            model = merged(PeftModel.from_pretrained(self._autoencoder().into_decoder(), self.stage2.path))
+            model = PeftModel.from_pretrained(self._autoencoder().into_decoder(), self.stage2.path)
         else:
             model = self._load(str(self.stage2.path))
-        self._save_judge(model, self.settings, folder)
+        save_judge(model, self.tokenizer, self.settings, folder)
         # Calibrate the saved weights, on the path that users will run them on.
         backend = TransformersBackend.load(str(folder), self.settings)
         steps = median_low(map(len, load_datasets(self.data.path)["eval_dataset"]["boundaries"]))
@@ -238,13 +254,9 @@ class _Pipeline:
     def _lora(self) -> LoraConfig | None:
         return self.recipe.lora and LoraConfig(task_type="CAUSAL_LM", **self.recipe.lora.model_dump())
 
-    def _save_judge(self, model: Any, settings: JudgeSettings, folder: Path) -> None:
-        settings.write_to(model.config)
-        model.config.use_cache = True
-        model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-
 
 def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+    """A finished trainer lives on in reference cycles, and the collector does not feel GPU memory."""
+    if torch.cuda.is_available():
+        gc.collect()
+        torch.cuda.empty_cache()

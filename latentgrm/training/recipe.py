@@ -1,6 +1,5 @@
 """A YAML recipe: everything that one run of `latentgrm train` does."""
 
-import dataclasses
 import difflib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -38,15 +37,15 @@ class _Strict(BaseModel):
 class DataRecipe(_Strict):
     train: str | None = None
     """A file or a hub id."""
-    generated: int | None = Field(None, gt=0)
+    generated: int | None = Field(default=None, gt=0)
     """In place of `train`: this many records of the generated task."""
     validation: str | None = None
     test: str | None = None
     split: str | None = None
     revision: str | None = None
     columns: str | None = None
-    validation_fraction: float = Field(0.02, gt=0, lt=1)
-    test_fraction: float = Field(0.0, ge=0, lt=1)
+    validation_fraction: float = Field(default=0.02, gt=0, lt=1)
+    test_fraction: float = Field(default=0.0, ge=0, lt=1)
     swap: bool = False
 
     @model_validator(mode="after")
@@ -61,17 +60,17 @@ class JudgeRecipe(_Strict):
 
     template: str = DEFAULT_TEMPLATE
     labels: tuple[str, str] = ("A", "B")
-    top_k: int = Field(10, gt=0)
-    noise_scale: float = Field(1.0, ge=0, allow_inf_nan=False)
-    max_steps: int = Field(256, gt=0)
-    max_prompt_tokens: int = Field(6144, gt=0)
+    top_k: int = Field(default=10, gt=0)
+    noise_scale: float = Field(default=1.0, ge=0, allow_inf_nan=False)
+    max_steps: int = Field(default=256, gt=0)
+    max_prompt_tokens: int = Field(default=6144, gt=0)
     rubric_source: str = "the training data"
 
 
 class ChunkingRecipe(_Strict):
     """Arguments of `Chunker`."""
 
-    rate: float = Field(8, ge=1, allow_inf_nan=False)
+    rate: float = Field(default=8, ge=1, allow_inf_nan=False)
     method: Literal["semantic", "fixed"] = "semantic"
     spacy_model: str = "en_core_web_sm"
 
@@ -79,15 +78,15 @@ class ChunkingRecipe(_Strict):
 class LoraRecipe(_Strict):
     """Arguments of PEFT's `LoraConfig`."""
 
-    r: int = Field(64, gt=0)
-    lora_alpha: int = Field(128, gt=0)
-    lora_dropout: float = Field(0.1, ge=0, lt=1)
+    r: int = Field(default=64, gt=0)
+    lora_alpha: int = Field(default=128, gt=0)
+    lora_dropout: float = Field(default=0.1, ge=0, lt=1)
     target_modules: str | list[str] = "all-linear"
 
 
 class Recipe(_Strict):
     output_dir: Path
-    seed: int = Field(42, ge=0, lt=2**32)
+    seed: int = Field(default=42, ge=0, lt=2**32)
     model: str | None = None
     """A chat model's folder or hub id."""
     from_scratch: dict[str, Any] | None = None
@@ -99,8 +98,10 @@ class Recipe(_Strict):
     data: DataRecipe
     judge: JudgeRecipe = JudgeRecipe()
     chunking: ChunkingRecipe = ChunkingRecipe()
+    muon: bool = False
+    """Train the layers' matrices with Muon, in place of the sections' `optim`."""
     start_from_explicit: bool = False
-    calibration_tolerance: float = Field(0.005, ge=0, lt=1)
+    calibration_tolerance: float = Field(default=0.005, ge=0, lt=1)
 
     trainer: Section = {}
     verdict_only: Section | None = None
@@ -172,7 +173,3 @@ def _override(values: dict[str, Any], overrides: Sequence[str]) -> None:
                 raise InputError(f"{section!r} is not a section")
             target[section] = target = dict(target.get(section) or {})
         target[key] = yaml.safe_load(value)
-
-
-def field_names(config_class: type) -> list[str]:
-    return [field.name for field in dataclasses.fields(config_class) if field.init]

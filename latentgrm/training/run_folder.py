@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 RUN_FORMAT = 1
+LOG_NAME = "log.json"
 _MANIFEST = "stage.json"
 _CHECKPOINTS = "checkpoints"
 
@@ -37,7 +38,9 @@ def content_key(value: Any) -> str:
 
 
 def file_digests(folder: Path, pattern: str = "**/*") -> dict[str, str]:
-    paths = (path for path in folder.glob(pattern) if path.is_file() and path.name != _MANIFEST)
+    paths = (
+        path for path in folder.glob(pattern) if path.is_file() and path.name not in (_MANIFEST, LOG_NAME)
+    )
     return {path.relative_to(folder).as_posix(): _digest(path) for path in paths}
 
 
@@ -75,6 +78,12 @@ class RunFolder:
             on_main_process(lock)
             yield
 
+    def claim(self, names: Iterable[str]) -> None:
+        """Make sure, before any work, that these stages would overwrite nothing but a run's own output."""
+        for folder in (self.path / name for name in names):
+            if folder.exists() and not (folder / _MANIFEST).exists():
+                raise InputError(f"{folder} was not made by a run, and would be overwritten. Move it away.")
+
     def stage(
         self, name: str, inputs: Any, build: Callable[[Path], object], on_all_processes: bool = False
     ) -> Stage:
@@ -98,8 +107,6 @@ class RunFolder:
 
     def _finished(self, name: str, key: str) -> Stage | None:
         folder = self.path / name
-        if folder.exists() and not (folder / _MANIFEST).exists():
-            raise InputError(f"{folder} was not made by a run, and would be overwritten. Move it away.")
         manifest = _intact_manifest(folder)
         return Stage(folder, content_key(manifest["files"])) if manifest and manifest["key"] == key else None
 

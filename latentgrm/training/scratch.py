@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 _CHAT_TEMPLATE = "{% for message in messages %}<|user|>{{ message.content }}{% endfor %}"
 # Section headings and bracketed tags may become one token each, like words.
-_PIECES = r"--- [A-Za-z ]+ ---| ?\[[A-Za-z ]+\]:?| ?\p{L}+| ?\p{N}| ?[^\s\p{L}\p{N}]+|\s+"
+_PIECES = r"--- [A-Za-z ]+ ---| ?\[[A-Za-z ]+\]:?| ?\([A-Za-z ]+\)| ?\p{L}+| ?\p{N}| ?[^\s\p{L}\p{N}]+|\s+"
 
 
 def train_tokenizer(texts: Iterable[str], max_vocab_size: int = 4096) -> PreTrainedTokenizerFast:
@@ -44,6 +44,7 @@ def new_backbone(tokenizer: PreTrainedTokenizerFast, **shape: Any) -> Qwen3ForCa
         "head_dim": 32,
         "max_position_embeddings": 2048,
         "tie_word_embeddings": True,
+        "initializer_range": 0.06,  # The default suits far wider models, and learns slowly here.
     }
     config = Qwen3Config(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **(tiny | shape))
     return Qwen3ForCausalLM(config)

@@ -25,7 +25,6 @@ from latentgrm.training.health import check_health, latent_health
 logger = logging.getLogger(__name__)
 
 PHASES = ("anchor", "encoder", "decoder", "joint")
-_HEALTH_SAMPLE = 64
 
 
 @dataclass
@@ -36,6 +35,7 @@ class Stage1Config(LatentConfig):
     anchor_weight: float = field(
         default=0.0, metadata={"help": "Weight of the loss that ties each latent to its chunk's tokens."}
     )
+    health_examples: int = field(default=256, metadata={"help": "The most examples that a validation reads."})
     min_distinct_tokens: int = field(
         default=8, metadata={"help": "Training stops if the latents collapse onto fewer tokens than this."}
     )
@@ -46,6 +46,11 @@ class Stage1Config(LatentConfig):
         if self.load_best_model_at_end:
             raise InputError("Stage 1 keeps its last weights: its loss does not show which latents are best.")
         super().__post_init__()
+
+
+def draw_frontier(example: Example, seed: int, epoch: int, phase: str) -> int:
+    """How many chunks the decoder is given as latents on this visit: from one to all."""
+    return 1 + draw_key(seed, example.key, epoch, phase) % len(example.boundaries)
 
 
 class Stage1Trainer(LatentTrainer):
@@ -85,8 +90,7 @@ class Stage1Trainer(LatentTrainer):
         self.chunker = chunker
         self.processing_class, self.settings = processing_class, settings
         train_dataset = self._prepare_dataset(train_dataset)
-        if eval_dataset is None:
-            eval_dataset = train_dataset.select(range(min(_HEALTH_SAMPLE, len(train_dataset))))
+        eval_dataset = train_dataset if eval_dataset is None else eval_dataset
         # TRL sets itself up around a language model. The whole autoencoder then takes that model's place.
         super().__init__(
             model.decoder,
@@ -101,7 +105,7 @@ class Stage1Trainer(LatentTrainer):
         self._latents_are_stored = False
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        # A frozen encoder and head give the same latents each epoch. Within one, stopping at the frontier wins.
+        # A frozen encoder and head give the same latents each epoch. In one, it is faster to encode anew.
         head_learns = self.model.decoder.get_output_embeddings().weight.requires_grad
         if self.args.phase == "decoder" and not head_learns and self.planned_epochs() > 1:
             self.train_dataset: Dataset = self.export_targets()
@@ -116,6 +120,12 @@ class Stage1Trainer(LatentTrainer):
             self._check(metrics, finished=False)
         return metrics
 
+    def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Any:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        return super().get_eval_dataloader(
+            dataset.select(range(min(self.args.health_examples, len(dataset))))
+        )
+
     def export_targets(self, dataset: Dataset | None = None) -> Dataset:
         """The dataset, by default the training set, with the noise-free latents that Stage 2 learns."""
         dataset = self._prepare_dataset(self.train_dataset if dataset is None else dataset)
@@ -126,15 +136,11 @@ class Stage1Trainer(LatentTrainer):
             return self.args.num_train_epochs
         return self.args.max_steps * self.get_total_train_batch_size(self.args) / len(self.train_dataset)
 
-    def frontier(self, example: Example, epoch: int) -> int:
-        """How many chunks the decoder is given as latents on this visit: from one to all."""
-        return 1 + draw_key(self.visit_key(example, epoch), self.args.phase) % len(example.boundaries)
-
     def example_losses(self, examples: Sequence[Example], epoch: int) -> dict[str, Tensor]:
         model, phase = self.model, self.args.phase
         if phase == "anchor":
             return {"loss": model.anchor_loss(examples, model.encode(examples).logits)}
-        frontiers = [self.frontier(example, epoch) for example in examples]
+        frontiers = [draw_frontier(example, self.args.seed, epoch, phase) for example in examples]
         anchored = bool(self.args.anchor_weight) and model.trains_encoder
         if self._latents_are_stored and model.training:
             latents = [example.latents for example in examples if example.latents]

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -13,12 +14,13 @@ from torch import Tensor
 from latentgrm.judging.plan import RolloutRequest, single_round
 from latentgrm.judging.transformers_backend import TransformersBackend
 from latentgrm.judging.voting import pooled_verdict
-from latentgrm.latent import mix, perturb
+from latentgrm.latent import draw_key, mix, perturb
 from latentgrm.protocol import InputError, JudgeSettings
 from latentgrm.training.autoencoder import TraceAutoencoder
 from latentgrm.training.base_trainer import LatentConfig, LatentTrainer, open_backbone
 from latentgrm.training.examples import Example, answer_ids
 from latentgrm.training.head import cross_entropy, log_probs, row_means
+from latentgrm.training.judge_folder import merged, save_judge
 from latentgrm.training.packing import SOFT, Branch, Row, hidden_states, use_packed_attention
 
 _ROLLOUTS_PER_CALL = 1024
@@ -48,6 +50,8 @@ class Stage2Trainer(LatentTrainer):
     With an `eval_dataset`, the judge thinks on its own after each epoch, or as `args` says, and the best
     checkpoint by `eval_score` is kept.
     """
+
+    model: Any
 
     def __init__(
         self,
@@ -105,6 +109,15 @@ class Stage2Trainer(LatentTrainer):
             losses["readout_loss"] = cross_entropy(self.model, before_readouts, labels)
             losses["loss"] = losses["loss"] + self.args.readout_weight * losses["readout_loss"]
         return losses
+
+    def save_judge(self, folder: str | Path) -> None:
+        """Write a folder that `LatentJudge` and vLLM open. LoRA is merged in, which ends training."""
+        self.model = merged(self.model)
+        if self.is_world_process_zero():
+            save_judge(self.model, self.processing_class, self.settings, folder)
+
+    def visit_key(self, example: Example, epoch: int) -> int:
+        return draw_key(self.args.seed, example.key, epoch)
 
     def readout_steps(self, example: Example, epoch: int) -> list[int]:
         """After how many latents the verdict is read early, on this visit."""

@@ -1,5 +1,7 @@
 """From a recipe's sections to each stage's trainer config."""
 
+import dataclasses
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ import torch
 from trl import SFTConfig, TrlParser
 
 from latentgrm.protocol import InputError
-from latentgrm.training.recipe import Recipe, Section, field_names, refuse_unknown
+from latentgrm.training.recipe import Recipe, Section, refuse_unknown
 from latentgrm.training.stage1_trainer import PHASES, Stage1Config
 from latentgrm.training.stage2_trainer import Stage2Config
 
@@ -32,6 +34,7 @@ _WITHOUT_EFFECT_ON_WEIGHTS = (
     "activation_checkpointing",
     "dataloader_num_workers",
     "disable_tqdm",
+    "health_examples",
     "log_level",
     "logging_steps",
     "per_device_eval_batch_size",
@@ -48,7 +51,7 @@ def stage_names(recipe: Recipe) -> list[str]:
 
 def stage_section(recipe: Recipe, name: str) -> Section:
     """A stage's own section over `stage1`, if it is a phase of that, over `trainer`."""
-    shared = recipe.stage1 | {"phase": name} if name in PHASES else {}
+    shared = recipe.stage1 if name in PHASES else {}
     return {"seed": recipe.seed} | recipe.trainer | shared | getattr(recipe, name)
 
 
@@ -70,15 +73,16 @@ def stage_config(recipe: Recipe, name: str, folder: Path, num_processes: int) ->
     else:
         fields["eval_strategy"] = "steps"
     try:
-        known = {*field_names(config_class), "global_batch_size"}.difference(_SET_BY_THE_PIPELINE)
         section = stage_section(recipe, name)
-        refuse_unknown(section.keys() - ({"phase"} if name in PHASES else set()), known)
-        fields |= section | {"output_dir": str(folder)}
+        known = {field.name for field in dataclasses.fields(config_class)} | {"global_batch_size"}
+        refuse_unknown(section, known.difference(_SET_BY_THE_PIPELINE))
+        fields |= section | {"output_dir": folder} | ({"phase": name} if name in PHASES else {})
         if global_size := fields.pop("global_batch_size", None):
             fields |= _split_batch(global_size, fields, num_processes)
+        words = [f"--{key}={_as_argument(value)}" for key, value in fields.items() if value is not None]
         parser = TrlParser(config_class, exit_on_error=False)
-        parser.set_defaults_with_config(**fields)  # This also types YAML's `1e-4`, which it reads as text.
-        return parser.parse_args_into_dataclasses([], look_for_args_file=False)[0]
+        parser.set_defaults_with_config(**{key: None for key, value in fields.items() if value is None})
+        return parser.parse_args_into_dataclasses(words, look_for_args_file=False)[0]
     except Exception as error:  # Transformers and argparse raise several kinds for a bad value.
         raise InputError(f"settings of the {name} stage: {error}") from None
 
@@ -92,3 +96,10 @@ def _split_batch(global_size: int, fields: Section, num_processes: int) -> Secti
         raise InputError(f"a global batch of {global_size} does not divide among {num_processes} processes")
     size = max(size for size in range(1, fields["per_device_train_batch_size"] + 1) if share % size == 0)
     return {"per_device_train_batch_size": size, "gradient_accumulation_steps": share // size}
+
+
+def _as_argument(value: Any) -> str:
+    """As on a command line, so that the parser checks its type. YAML reads `1e-4` as text, `no` as false."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return json.dumps(value) if isinstance(value, dict | list) else str(value)

@@ -1,12 +1,17 @@
 """Small trainers and datasets for the training tests."""
 
+import json
 import random
 
 import torch
+import yaml
 from datasets import Dataset
 from peft import LoraConfig
+from tokenizers import Tokenizer
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from latentgrm import Stage1Config, Stage1Trainer, Stage2Config, Stage2Trainer
+from latentgrm.data import task
 from latentgrm.latent import Trajectory
 from latentgrm.training.autoencoder import TraceAutoencoder
 from latentgrm.training.examples import with_latents
@@ -88,3 +93,50 @@ def trained_weights(trainer):
     return {
         name: weight.detach() for name, weight in trainer.model.named_parameters() if weight.requires_grad
     }
+
+
+def plain_chat_model():
+    """A tied Llama whose tokenizer, like SmolLM2's, has no `<think>` tokens."""
+    spec = task_tokenizer().backend_tokenizer.to_str().replace("think>", "spare>")
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(spec),
+        eos_token="<|end|>",
+        chat_template=task_tokenizer().chat_template + "<|end|>",
+    )
+    torch.manual_seed(0)
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        tie_word_embeddings=True,
+        initializer_range=0.2,
+        max_position_embeddings=8192,
+        **shape,
+    )
+    return LlamaForCausalLM(config), tokenizer
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def save_small_recipe(folder, data, **sections):
+    """A recipe that takes `plain_chat_model` through every stage, five steps each, into `folder/run`."""
+    for part in plain_chat_model():
+        part.save_pretrained(folder / "backbone")
+    steps = {"max_steps": 5, "global_batch_size": 4, "per_device_train_batch_size": 4, "warmup_steps": 0}
+    recipe = {
+        "output_dir": str(folder / "run"),
+        "model": str(folder / "backbone"),
+        "lora": {"r": 4, "lora_alpha": 4, "lora_dropout": 0.0},
+        "data": data,
+        "judge": {"template": task.TEMPLATE, "max_steps": 22, "max_prompt_tokens": 300},
+        "trainer": steps | {"optim": "sgd", "learning_rate": 0.05, "logging_steps": 1, "save_steps": 1},
+        "verdict_only": {},
+        "explicit": {},
+        "stage1": {"anchor_weight": 1, "eval_strategy": "no", "min_distinct_tokens": 0},
+        "anchor": {},
+        "stage2": {"eval_steps": 1},
+    }
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe | sections))
+    return str(folder / "recipe.yaml")

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from latentgrm.training.examples import batches
+from latentgrm.training.stage1_trainer import draw_frontier
 from tests.training import naive
 from tests.training.helpers import (
     ONE_PLAIN_STEP,
@@ -37,7 +38,7 @@ def test_stage1_equals_the_equations(tmp_path, tokenizer, phase, anchor_weight, 
         anchor = naive.anchor_loss(model, example)
         if phase == "anchor":
             return anchor
-        frontier = trainer.frontier(example, epoch=1)
+        frontier = draw_frontier(example, trainer.args.seed, 1, phase)
         return (
             naive.reconstruction_loss(model, example, frontier, tokenizer.eos_token_id)
             + anchor_weight * anchor
@@ -102,11 +103,10 @@ def test_stored_latents_train_the_decoder_like_fresh_ones(tmp_path, use_lora):
     torch.testing.assert_close(weights(True), weights(False), atol=1e-5, rtol=1e-4)
 
 
-def test_frontiers_are_uniform_over_epochs(tmp_path):
-    trainer = stage1(tmp_path, autoencoder())
+def test_frontiers_are_uniform_over_epochs():
     example = max(EXAMPLES, key=lambda example: len(example.boundaries))
     count = len(example.boundaries)
-    drawn = Counter(trainer.frontier(example, epoch) for epoch in range(500 * count))
+    drawn = Counter(draw_frontier(example, 0, epoch, "joint") for epoch in range(500 * count))
     assert sorted(drawn) == list(range(1, count + 1))
     assert all(400 < times < 600 for times in drawn.values())
 

@@ -1,0 +1,169 @@
+"""`latentgrm train` on a tiny backbone without `<think>` tokens, under LoRA."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from datasets import load_from_disk
+from filelock import FileLock
+from safetensors.torch import load_file
+
+from latentgrm import LatentJudge, Stage1Trainer, Stage2Trainer
+from latentgrm.cli import main
+from latentgrm.data import task
+from latentgrm.training.recipe import DataRecipe
+from latentgrm.training.splits import read_splits
+from tests.training.helpers import save_small_recipe, write_rows
+
+STAGES = [
+    "data",
+    "verdict_only",
+    "explicit",
+    "anchor",
+    "encoder",
+    "decoder",
+    "joint",
+    "targets",
+    "stage2",
+    "judge",
+]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A recipe's path, and its finished run."""
+    folder = tmp_path_factory.mktemp("pipeline")
+    rows = list(task.generate_records(22, seed=3))
+    rows[1]["winner"] = "A" if rows[1]["winner"] == "B" else "B"
+    rows[2]["response_a"] = "long " * 600
+    recipe = save_small_recipe(
+        folder, {"train": write_rows(folder / "records.jsonl", rows), "validation_fraction": 0.2}
+    )
+    assert main(["train", recipe]) == 0
+    return recipe, folder / "run"
+
+
+@pytest.fixture
+def rerun(finished, tmp_path, caplog):
+    """Runs the recipe again on a copy of the finished run, and returns the stages that were rebuilt."""
+    shutil.copytree(finished[1], tmp_path / "run")
+
+    def run(*overrides):
+        caplog.clear()
+        assert main(["train", finished[0], "--output_dir", str(tmp_path / "run"), *overrides]) == 0
+        return [text.removesuffix(": running") for text in caplog.messages if text.endswith(": running")]
+
+    return run
+
+
+def judge_weights(run):
+    return load_file(run / "judge" / "model.safetensors")
+
+
+def test_a_run_leaves_three_judges_and_names_its_bad_rows(finished):
+    run = finished[1]
+    pair = next(task.generate_records(1, seed=4))
+    judges = [LatentJudge.from_pretrained(run / name) for name in ("verdict_only", "explicit", "judge")]
+    assert [judge.source.encoder.settings.reasoning for judge in judges] == ["none", "explicit", "latent"]
+    assert [judge.compare_many([pair])[0].latent_steps > 0 for judge in judges] == [False, True, True]
+    contradicted, overlong = map(json.loads, (run / "data" / "left_out.jsonl").read_text().splitlines())
+    assert contradicted["row"].endswith("row 2") and "the trace's verdict" in contradicted["fault"]
+    assert overlong["row"].endswith("row 3") and "the limit is" in overlong["fault"]
+    assert (
+        len(load_from_disk(run / "data" / "train")) + len(load_from_disk(run / "data" / "validation")) == 20
+    )
+
+
+def test_only_what_depends_on_a_change_is_rebuilt(rerun, tmp_path):
+    assert rerun("--trainer.logging_steps", "2") == []
+    assert rerun("--stage2.learning_rate", "0.02") == ["stage2", "judge", "report"]
+    weights = tmp_path / "run" / "joint" / "autoencoder.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    assert rerun("--stage2.learning_rate", "0.02") == ["joint"]  # It comes out the same again.
+
+
+def test_edited_data_is_not_mistaken_for_the_old(rerun, finished, tmp_path):
+    text = (finished[1].parent / "records.jsonl").read_text()
+    (tmp_path / "edited.jsonl").write_text(text.replace("meets more", "meets most"))
+    assert rerun("--data.train", str(tmp_path / "edited.jsonl")) == [*STAGES, "report"]
+
+
+@pytest.mark.parametrize(("stage", "trainer_class"), [("joint", Stage1Trainer), ("stage2", Stage2Trainer)])
+def test_an_interrupted_stage_resumes_to_the_same_weights(rerun, finished, tmp_path, stage, trainer_class):
+    run, steps, training_step = tmp_path / "run", [], trainer_class.training_step
+    shutil.rmtree(run / stage)
+
+    def interrupt_once(self, *args):
+        steps.append(self.state.global_step)
+        if steps == [0, 1, 2, 3]:
+            raise MemoryError
+        return training_step(self, *args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer_class, "training_step", interrupt_once)
+        with pytest.raises(MemoryError):
+            rerun()
+        (newest,) = run.glob("unfinished/*/checkpoints/checkpoint-3/optimizer.pt")
+        newest.write_bytes(b"half")
+        assert rerun()[0] == stage
+    assert steps == [0, 1, 2, 3, 2, 3, 4]
+    torch.testing.assert_close(judge_weights(run), judge_weights(finished[1]), atol=0, rtol=0)
+    assert not list((run / "unfinished").iterdir())
+
+
+def test_a_folder_in_use_or_not_ours_is_left_alone(finished, tmp_path, capsys):
+    command = ["train", finished[0], "--output_dir", str(tmp_path)]
+    with FileLock(tmp_path / ".lock"):
+        assert main(command) == 2
+    assert "Another run is using" in capsys.readouterr().err
+    (tmp_path / "judge").mkdir()
+    (tmp_path / "judge" / "notes.txt").write_text("mine")
+    assert main(command) == 2
+    assert "was not made by a run" in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.glob("[!.]*/*")) == ["notes.txt"]
+
+
+def test_two_processes_train_the_same_judge_as_one(finished, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    command = [
+        sys.executable,
+        *launch,
+        "-m",
+        "latentgrm",
+        "train",
+        finished[0],
+        "--output_dir",
+        str(tmp_path),
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr[-3000:]
+    for stage in ("explicit", "anchor", "encoder", "decoder", "joint", "stage2"):
+        one, two = (
+            [entry["loss"] for entry in json.loads((run / stage / "log.json").read_text()) if "loss" in entry]
+            for run in (finished[1], tmp_path)
+        )
+        assert len(one) == 5 and two == pytest.approx(one, rel=1e-3)
+    torch.testing.assert_close(judge_weights(tmp_path), judge_weights(finished[1]), atol=1e-3, rtol=0)
+
+
+def test_held_out_instructions_never_reach_training_even_swapped(tmp_path):
+    rows = list(task.generate_records(400, seed=0))
+    test_file = write_rows(tmp_path / "test.jsonl", rows[:50])
+    data = {"train": write_rows(tmp_path / "train.jsonl", rows[50:]), "test": test_file}
+    splits = read_splits(DataRecipe(**data, validation_fraction=0.2, swap=True))
+    train, validation, test = ({r.pair.instruction for _, r in part} for part in splits.by_name().values())
+    assert not (train & validation or train & test or validation & test)
+    assert splits.left_out and all("also in" in fault for _, fault in splits.left_out)
+    assert len(splits.train) == 2 * (350 - len(splits.validation) - len(splits.left_out))

@@ -1,0 +1,117 @@
+"""The trainers as they are used from Python."""
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+
+from latentgrm import LatentJudge, Stage1Config, Stage1Trainer, Stage2Config, Stage2Trainer
+from latentgrm.data import task
+from latentgrm.data.markers import fit_settings
+from latentgrm.latent import Trajectory
+from latentgrm.protocol import InputError
+from latentgrm.training.examples import batches, with_latents
+from latentgrm.training.health import LatentCollapse, latent_health
+from tests.tiny import random_backbone, task_settings
+from tests.training.helpers import QUIET, autoencoder, lora, plain_chat_model, ragged_dataset, stage1, stage2
+
+
+def test_from_records_to_a_judge(tmp_path, tokenizer, caplog):
+    rows = list(task.generate_records(9, seed=1))
+    rows[3]["winner"] = "B" if rows[3]["winner"] == "A" else "A"
+    fields = QUIET | {"max_steps": 1, "min_distinct_tokens": 0}
+    trainer = Stage1Trainer(
+        random_backbone(),
+        Stage1Config(str(tmp_path), **fields),
+        Dataset.from_list(rows),
+        processing_class=tokenizer,
+        peft_config=lora(),
+        settings=task_settings(max_steps=24),
+    )
+    assert len(trainer.train_dataset) == 8
+    assert "row 3: the label says" in caplog.text
+    trainer.train()
+    for phase in ("decoder", "joint"):
+        args = Stage1Config(str(tmp_path), phase=phase, **fields)
+        trainer = Stage1Trainer(trainer.model, args, trainer.train_dataset, processing_class=tokenizer)
+        trainer.train()
+    health = {"top_weight", "distinct_tokens", "accuracy_own", "accuracy_shuffled"}
+    assert {f"eval_{name}" for name in health} <= trainer.state.log_history[-1].keys()
+
+    targets = trainer.export_targets()
+    assert [len(example.latents) for example in next(batches(targets, 8))] == list(
+        map(len, targets["boundaries"])
+    )
+    args = Stage2Config(str(tmp_path), max_steps=1, **QUIET)
+    trainer = Stage2Trainer(trainer.model, args, targets, processing_class=tokenizer, peft_config=lora())
+    trainer.train()
+    trainer.save_judge(tmp_path / "judge")
+    verdict = LatentJudge.from_pretrained(tmp_path / "judge").compare_many(rows[:1], votes=1)[0]
+    assert verdict.rollouts == 2 and 0 < verdict.latent_steps <= 48
+
+
+def test_a_backbone_without_think_tokens_learns_to_stop_under_lora_with_tied_embeddings(tmp_path):
+    model, tokenizer = plain_chat_model()
+    assert model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    settings = fit_settings(tokenizer, template=task.TEMPLATE, max_steps=12, noise_scale=0.0)
+    thought = Trajectory(torch.arange(10, 40).view(3, 10), torch.full((3, 10), 0.1))
+    train, unseen = (with_latents(ragged_dataset(32, seed), [thought] * 32) for seed in (0, 1))
+    train, unseen = (data.map(lambda _: {"boundaries": [1, 2, 3]}) for data in (train, unseen))
+    args = Stage2Config(str(tmp_path), max_steps=200, learning_rate=1e-2, early_readouts=0, **QUIET)
+    peft_config = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+    trainer = Stage2Trainer(model, args, train, None, tokenizer, settings, peft_config=peft_config)
+    assert trainer.evaluate(unseen)["eval_termination_rate"] < 0.3
+    trainer.train()
+    after = trainer.evaluate(unseen)
+    assert after["eval_termination_rate"] == 1
+    assert after["eval_latent_steps"] == pytest.approx(3, abs=0.5)
+
+
+def test_stage2_ends_on_its_best_checkpoint(tmp_path, tokenizer):
+    args = Stage2Config(str(tmp_path), num_train_epochs=3, learning_rate=1e-2, **QUIET)
+    data = ragged_dataset()
+    trainer = Stage2Trainer(
+        random_backbone(), args, data, data, tokenizer, task_settings(), peft_config=lora()
+    )
+    scores, seen = iter([0.2, 0.9, 0.5]), []
+
+    def scripted(_):
+        seen.append({name: weight.clone() for name, weight in trainer.model.named_parameters()})
+        return {"score": next(scores)}
+
+    trainer.validation_metrics = scripted
+    trainer.train()
+    final = dict(trainer.model.named_parameters())
+    assert [all(torch.equal(final[name], weights[name]) for name in final) for weights in seen] == [0, 1, 0]
+
+
+def test_stage1_stops_when_the_latents_collapse(tmp_path):
+    model = autoencoder()
+    with torch.no_grad():
+        model.slot *= 1e4  # Every slot now says the same...
+        model.encoder.model.norm.weight *= 100  # ...with certainty.
+    fields = {"min_distinct_tokens": 8, "max_steps": 50, "eval_strategy": "steps", "eval_steps": 1}
+    trainer = stage1(tmp_path, model, ragged_dataset(30), **fields)
+    with pytest.raises(LatentCollapse, match=r"encoder phase.*anchor"):
+        trainer.train()
+    assert trainer.state.global_step == 1
+
+
+def test_health_counts_the_tokens_that_carry_weight():
+    latents = Trajectory(torch.tensor([[1, 2, 3], [1, 4, 5]]), torch.tensor([[0.6, 0.39, 0.01], [1.0, 0, 0]]))
+    assert latent_health([latents]) == pytest.approx({"latents": 2, "top_weight": 0.8, "distinct_tokens": 2})
+
+
+def test_stage2_refuses_data_without_latents(tmp_path, tokenizer):
+    data = ragged_dataset().remove_columns(["latent_ids", "latent_weights"])
+    with pytest.raises(InputError, match="export_targets"):
+        Stage2Trainer(random_backbone(), Stage2Config(str(tmp_path), **QUIET), data, None, tokenizer)
+
+
+def test_trainers_send_no_telemetry(tmp_path, monkeypatch):
+    sent = []
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda **fields: sent.append(fields))
+    stage1(tmp_path, autoencoder())
+    stage2(tmp_path)
+    assert not sent
