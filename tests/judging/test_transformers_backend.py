@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from latentgrm.data import task
@@ -11,7 +12,7 @@ from latentgrm.data.prompt import PromptEncoder
 from latentgrm.judging.judge import LatentJudge
 from latentgrm.judging.local import LocalSource
 from latentgrm.judging.plan import Plan, RolloutRequest, single_round
-from latentgrm.judging.transformers_backend import TransformersBackend
+from latentgrm.judging.transformers_backend import TransformersBackend, attention, decoder
 from latentgrm.judging.transformers_backend.attention import Cache
 from latentgrm.judging.transformers_backend.batching import GPU_PACE
 from latentgrm.judging.transformers_backend.decoder import Decoder
@@ -146,6 +147,11 @@ def test_the_way_work_is_cut_up_changes_nothing():
         ("granite", {"logits_scaling": 4.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.2}, True),
         ("gemma3_text", {"sliding_window": 4, "final_logit_softcapping": 1.0}, True),
         ("gemma2", {"attn_logit_softcapping": 0.1, "attn_implementation": "eager"}, False),
+        (
+            "falcon_h1",
+            {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+            False,
+        ),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
     ],
 )
@@ -153,6 +159,33 @@ def test_other_architectures_are_right(kind, changes, shares, caplog):
     backend = TransformersBackend(tiny_model(kind, **changes), SETTINGS)
     assert ("will be slow" not in caplog.text) == shares
     assert_matches_plain(backend, random_plans(4, seed=2))
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("qwen3", {}), ("mistral", {"sliding_window": 9})])
+def test_bfloat16_on_a_cpu_is_close_to_float32(kind, changes, monkeypatch):
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", 7)
+    model, plans = tiny_model(kind, **changes), random_plans(6)
+    expected = roll(PlainBackend(model, SETTINGS), plans)
+    with monkeypatch.context() as patch:
+        patch.setattr(attention, "_prefers_products", lambda grid: True)
+        assert_same(roll(TransformersBackend(model, SETTINGS), plans), expected)
+    assert_close_when_replayed(TransformersBackend(model.bfloat16(), SETTINGS), plans, expected)
+
+
+def test_large_attention_scores_survive_bfloat16():
+    """Qwen2's biases give all keys a large common part."""
+    torch.manual_seed(0)
+    queries, keys, values = torch.randn(3, 2, 16, 64).bfloat16()
+    keys = keys + 30 * torch.randn(64).bfloat16()
+    exact = scaled_dot_product_attention(queries.float(), keys.float(), values.float())
+    output = attention._attend_by_products(queries, keys, values, keys.new_zeros(16, 16), 64**-0.5)
+    assert (output - exact).norm() < 0.01 * exact.norm()
+
+
+def test_a_model_that_needs_token_ids_is_refused():
+    model = tiny_model("gemma4_text", vocab_size_per_layer_input=VOCABULARY, hidden_size_per_layer_input=8)
+    with pytest.raises(InputError, match="cannot read a soft embedding"):
+        TransformersBackend(model, SETTINGS)
 
 
 def test_a_length_that_rescales_positions_is_refused():
@@ -218,7 +251,7 @@ def test_a_model_in_training_is_used_as_it_is_and_left_as_it_was():
     from peft import LoraConfig, get_peft_model
 
     base = tiny_model(attention_dropout=0.5, attn_implementation="eager")
-    base.gradient_checkpointing_enable()
+    base.activation_checkpointing_enable()
     lora = LoraConfig(
         task_type="CAUSAL_LM", target_modules="all-linear", lora_dropout=0.5, init_lora_weights=False
     )
@@ -283,8 +316,6 @@ def test_loading_keeps_the_dtype_and_names_bad_options(tmp_path):
 
 
 def test_one_compiled_layer_serves_every_depth_and_shape(monkeypatch):
-    from latentgrm.judging.transformers_backend import decoder
-
     graphs, real = [], torch.compile
 
     def count(graph, _):
@@ -296,7 +327,7 @@ def test_one_compiled_layer_serves_every_depth_and_shape(monkeypatch):
     )
     monkeypatch.setattr(decoder, "_compiled", decoder.cache(decoder._compiled.__wrapped__))
     assert_matches_plain(TransformersBackend(tiny_model(), SETTINGS, compile=True), random_plans(6))
-    assert 1 <= len(graphs) <= 2  # A single token is a shape of its own.
+    assert len(graphs) == 1
 
 
 @needs_gpu
@@ -304,7 +335,7 @@ def test_one_compiled_layer_serves_every_depth_and_shape(monkeypatch):
 def test_cuda_graphs_match_the_plain_path(compile, monkeypatch):
     replays = record_calls(monkeypatch, torch.cuda.CUDAGraph, "replay")
     backend = TransformersBackend(tiny_model().cuda(), SETTINGS, compile=compile, cuda_graphs=True)
-    backend.pace = replace(backend.pace, pass_tokens=64, fewest_dropped=4)
+    backend.pace = replace(backend.pace, pass_tokens=64, run_steps=8, fewest_dropped=4)
     assert_matches_plain(backend, random_plans(12, max_steps=24))
     assert replays
 

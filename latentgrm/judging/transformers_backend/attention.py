@@ -12,6 +12,36 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+_QUERY_BLOCK = 128
+
+
+def _prefers_products(grid: Tensor) -> bool:
+    """On a CPU in bfloat16, two matrix products take under half the time of PyTorch's fused kernel."""
+    return grid.device.type == "cpu" and grid.dtype == torch.bfloat16
+
+
+def _attend_by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """All are [batch, length, size]."""
+    # Scores are rounded to bfloat16 here. Taking one key from all removes their common offset first.
+    return torch.baddbmm(mask, queries, (keys - keys[:, :1]).mT, alpha=scale).softmax(-1) @ values
+
+
+def _in_words(tensor: Tensor) -> Tensor:
+    """Indexing moves one element at a time, so wider elements move faster."""
+    return tensor.view(torch.int64) if tensor.shape[-1] % 4 == 0 else tensor
+
+
+def _put(grid: Tensor, row: Tensor, column: Tensor, states: Tensor) -> None:
+    _in_words(grid)[row, :, column] = _in_words(states.contiguous())
+
+
+def _take(grid: Tensor, row: Tensor, column: Tensor) -> Tensor:
+    return _in_words(grid)[row, :, column].view(grid.dtype)
+
+
+def _additive(visible: Tensor, like: Tensor) -> Tensor:
+    return torch.where(visible, 0.0, -torch.inf).to(like.dtype)
+
 
 @dataclass
 class Cache:
@@ -24,10 +54,10 @@ class Cache:
         if index == len(self.tensors):
             # Zeros, because a masked NaN would still spread.
             self.tensors.append(states.new_zeros(self.rows, states.shape[1], self.columns, states.shape[2]))
-        self.tensors[index][row, :, column] = states
+        _put(self.tensors[index], row, column, states)
 
     def copy_rows(self, targets: Tensor, sources: Tensor) -> None:
-        for tensor in self.tensors:
+        for tensor in map(_in_words, self.tensors):
             tensor[targets] = tensor[sources]
 
 
@@ -45,22 +75,22 @@ class Pass:
 
     def __post_init__(self) -> None:
         self._cache_row = self.row + self.rows.start if self.rows.start else self.row
-        self._masks: dict[tuple[int | None, int], Tensor] = {}
+        self._masks: dict[tuple[int | None, ...], Tensor] = {}
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> None:
         self.cache.write(2 * layer, key, self._cache_row, self.column)
         self.cache.write(2 * layer + 1, value, self._cache_row, self.column)
 
-    def attend(self, layer: int, query: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(self, layer: int, query: Tensor, scale: float, window: int | None) -> Tensor:
         """From queries [N, H * G, D] to outputs of that shape."""
         keys, values = (each[self.rows, :, : self.columns] for each in self.cache.tensors[2 * layer :][:2])
         query = query.unflatten(1, (keys.shape[1], -1))
         grid = query.new_zeros(*keys.shape[:2], self.seats, *query.shape[2:])  # [R, H, S, G, D]
-        grid[self.row, :, self.seat] = query
-        return self._attend_grid(grid, keys, values, scale, window)[self.row, :, self.seat].flatten(1, 2)
+        _put(grid, self.row, self.seat, query)
+        return _take(self._attend_grid(grid, keys, values, scale, window), self.row, self.seat).flatten(1, 2)
 
     def _attend_grid(
-        self, grid: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None
+        self, grid: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
     ) -> Tensor:
         raise NotImplementedError
 
@@ -75,22 +105,40 @@ class PromptPass(Pass):
         super().store(layer, key, value)
         row, column, twin_row = self.copies
         for tensor in self.cache.tensors[2 * layer :][:2]:
-            tensor[row, :, column] = tensor[twin_row, :, column]
+            _put(tensor, row, column, _take(tensor, twin_row, column))
 
     def _attend_grid(
-        self, grid: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None
+        self, grid: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        mask = None
-        if window and window < self.columns:
-            mask = grid.new_ones(self.seats, self.columns, dtype=torch.bool).tril().triu(1 - window)
         # Each key head becomes a batch entry, which every kernel takes without a copy of the keys.
-        keys, values = (
-            each.flatten(0, 1)[:, None].expand(-1, grid.shape[3], -1, -1) for each in (keys, values)
-        )
+        queries, keys, values = (each.flatten(0, 1) for each in (grid, keys, values))
+        group, window = grid.shape[3], min(window or self.columns, self.columns)
+        if _prefers_products(grid):
+            output = grid.new_empty(*queries.shape[:3], values.shape[2])
+            for start in range(int(self.column.min()), self.columns, _QUERY_BLOCK):
+                end = min(start + _QUERY_BLOCK, self.columns)
+                mask = self._causal_mask(start, end, window, group, grid)
+                block = queries[:, start:end].flatten(1, 2)
+                block = _attend_by_products(block, keys[:, :end], values[:, :end], mask, scale)
+                output[:, start:end] = block.unflatten(1, (-1, group))
+            return output.unflatten(0, grid.shape[:2])
+        keys, values = (each[:, None].expand(-1, group, -1, -1) for each in (keys, values))
         output = scaled_dot_product_attention(
-            grid.flatten(0, 1).transpose(1, 2), keys, values, mask, is_causal=mask is None, scale=scale
+            queries.transpose(1, 2),
+            keys,
+            values,
+            self._causal_mask(0, self.columns, window, 1, grid) if window < self.columns else None,
+            is_causal=window == self.columns,
+            scale=scale,
         )
         return output.transpose(1, 2).unflatten(0, grid.shape[:2])
+
+    def _causal_mask(self, start: int, end: int, window: int, group: int, like: Tensor) -> Tensor:
+        """[(end - start) * group, end]"""
+        if (key := (start, window, group)) not in self._masks:
+            visible = like.new_ones(end - start, end, dtype=torch.bool).tril(start).triu(start + 1 - window)
+            self._masks[key] = _additive(visible, like).repeat_interleave(group, 0)
+        return self._masks[key]
 
 
 @dataclass
@@ -101,16 +149,22 @@ class ThoughtPass(Pass):
     starts: Tensor  # [R]: the first column after the prompt
 
     def _attend_grid(
-        self, grid: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None
+        self, grid: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        group = grid.shape[3]
-        if (window, group) not in self._masks:
-            mask = torch.where(self._visible(window), 0.0, -torch.inf).to(grid.dtype)
-            self._masks[window, group] = mask[:, None, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3)
         # All votes and all heads of a group are queries of one head, so a key is read from memory once.
-        output = scaled_dot_product_attention(
-            grid.flatten(2, 3), keys, values, self._masks[window, group], scale=scale
-        )
+        queries, (_, heads, _, group, _) = grid.flatten(2, 3), grid.shape
+        products = _prefers_products(grid)
+        if (key := (window, heads, group)) not in self._masks:
+            mask = _additive(self._visible(window), grid)[:, None, :, None]
+            self._masks[key] = (
+                mask.expand(-1, heads if products else 1, -1, group, -1).flatten(2, 3).contiguous()
+            )
+        if products:
+            queries, keys, values, mask = (
+                each.flatten(0, 1) for each in (queries, keys, values, self._masks[key])
+            )
+            return _attend_by_products(queries, keys, values, mask, scale).view(*grid.shape[:4], -1)
+        output = scaled_dot_product_attention(queries, keys, values, self._masks[key], scale=scale)
         return output.unflatten(2, grid.shape[2:4])
 
     def _visible(self, window: int | None) -> Tensor:

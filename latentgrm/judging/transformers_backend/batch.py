@@ -45,9 +45,8 @@ class Batch:
         self._read_prefixes(tape, home, lane, lanes)
         while (left := tape.steps_left().cpu()).any():
             live = left.nonzero()[:, 0]
-            # The steps of one run all read as many columns as its last: the larger they are, the fewer.
-            count = max(16, self.pace.pass_tokens // len(live)) if self.replayer else 8
-            count = min(count, int(left.max()))
+            # For few rollouts, idle columns cost little.
+            count = min(int(left.max()), max(self.pace.run_steps, self.pace.pass_tokens // 16 // len(live)))
             times = tape.time.cpu()[live] + left[live].clamp(max=count)
             step = self._stepper(tape, live, home[live], lane[live], lanes, times)
             enough = len(requests) - len(live) + min(len(live), max(len(live) // 8, self.pace.fewest_dropped))

@@ -18,14 +18,16 @@ class Pace:
     """The most tokens in one call of the model, unless one prompt is longer. It bounds the activations."""
     max_rollouts: int
     """The most rollouts in one step. It bounds the logits."""
+    run_steps: int
+    """Steps between layouts. All of them read as many columns as the last, but a new layout takes time."""
     look_every: int
     """Steps between looks at which rollouts are done. On a GPU a look stalls the queue."""
     fewest_dropped: int
-    """Dropping fewer rollouts than this would not shorten a step."""
+    """Dropping fewer rollouts than this would not repay a new layout."""
 
 
-CPU_PACE = Pace(pass_tokens=2048, max_rollouts=1024, look_every=1, fewest_dropped=1)
-GPU_PACE = Pace(pass_tokens=8192, max_rollouts=2048, look_every=4, fewest_dropped=32)
+CPU_PACE = Pace(pass_tokens=2048, max_rollouts=1024, run_steps=4, look_every=1, fewest_dropped=1)
+GPU_PACE = Pace(pass_tokens=8192, max_rollouts=2048, run_steps=40, look_every=4, fewest_dropped=128)
 
 
 def aligned(columns: int) -> int:

@@ -18,7 +18,7 @@ from latentgrm.judging.transformers_backend.attention import Pass
 _NAME = "latentgrm"
 # cuDNN is left out: it builds a kernel for each new shape.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_Attend = Callable[[Tensor, Tensor, Tensor, float | None, int | None], Tensor]
+_Attend = Callable[[Tensor, Tensor, Tensor, float, int | None], Tensor]
 _current = threading.local()
 
 
@@ -31,15 +31,13 @@ class _CacheFilled(Exception):
 
 
 @torch.library.custom_op("latentgrm::attend", mutates_args=())
-def _opaque_attend(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-) -> Tensor:
+def _opaque_attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
     """Hides the cache from the compiler, so that one compiled layer serves every depth and batch shape."""
     return _current.attend(query, key, value, scale, window).contiguous()
 
 
 @_opaque_attend.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+def _(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
     return query.new_empty(*query.shape[:2], value.shape[2])
 
 
@@ -59,7 +57,7 @@ def _attention(
     # Under autocast, norms return float32 queries and keys.
     query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
     attend = _opaque_attend if torch.compiler.is_compiling() else _current.attend
-    return attend(query, key, value, scaling, sliding_window)[None], None
+    return attend(query, key, value, scaling or query.shape[2] ** -0.5, sliding_window)[None], None
 
 
 AttentionInterface.register(_NAME, _attention)
@@ -102,9 +100,7 @@ class Decoder:
         self._to_compile: list[Any] = []
         token_bytes, windows = [], []
 
-        def measure(
-            query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-        ) -> Tensor:
+        def measure(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
             token_bytes.append(key[0].nbytes + value[0].nbytes)
             windows.append(window)
             return query.new_zeros(*query.shape[:2], value.shape[2])
@@ -152,9 +148,7 @@ class Decoder:
     def _through(self, where: Pass, last_layer: int | None) -> _Attend:
         layers = iter(range(self.num_layers))
 
-        def attend(
-            query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-        ) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
             where.store(layer := next(layers), key, value)
             if layer == last_layer:
                 raise _CacheFilled
@@ -163,10 +157,10 @@ class Decoder:
         return attend
 
     def _call(self, inputs: Tensor, positions: Tensor, attend: _Attend) -> Tensor:
+        # Copies, because a compiled layer is compiled again for an input that is a view.
+        inputs, positions = inputs[None].clone(), positions[None].clone()
         _current.attend = attend
         try:
-            return self.model(
-                inputs_embeds=inputs[None], position_ids=positions[None], use_cache=False
-            ).logits[0]
+            return self.model(inputs_embeds=inputs, position_ids=positions, use_cache=False).logits[0]
         finally:
             del _current.attend
