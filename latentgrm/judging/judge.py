@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from os import PathLike
 from typing import Any, Literal, Protocol
 
@@ -33,6 +34,14 @@ class LatentJudge:
     def __init__(self, source: VerdictSource, options: JudgeOptions | None = None) -> None:
         self.source = source
         self.options = options or JudgeOptions()
+        self._origin: tuple[str, Any, dict[str, Any]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A judge that was opened by name is pickled as that name, and opened again."""
+        if self._origin is None:
+            return type(self), (self.source, self.options)
+        model, backend, kwargs = self._origin
+        return partial(type(self).from_pretrained, model, backend, **kwargs), (), {"options": self.options}
 
     @classmethod
     def from_pretrained(
@@ -49,7 +58,9 @@ class LatentJudge:
 
         names = {field.name for field in fields(JudgeOptions)} & set(kwargs)
         options = JudgeOptions(**{name: kwargs.pop(name) for name in names})
-        return cls(open_source(str(model), backend, kwargs), options)
+        judge = cls(open_source(str(model), backend, kwargs), options)
+        judge._origin = str(model), backend, kwargs
+        return judge
 
     def compare(
         self, instruction: Text, response_a: Text, response_b: Text, rubric: Rubric = None, **options: Any

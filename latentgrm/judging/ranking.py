@@ -12,6 +12,8 @@ from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
 
 _RIDGE = 0.01
 """Keeps the strength of a response that wins or loses every comparison finite."""
+TIE_MARGIN = 0.02
+"""GRPO divides by a group's spread, and so would turn the faintest preference into a full advantage."""
 
 
 class Tournament:
@@ -47,27 +49,52 @@ class Tournament:
             Pair(instruction, texts[first], texts[second], rubric) for first, second in self._matches
         ]
 
-    def scores(self, verdicts: Sequence[Verdict]) -> list[float]:
+    def scores(self, verdicts: Sequence[Verdict], tie_margin: float = TIE_MARGIN) -> list[float]:
         """Each response's chance of beating an average entrant, given the verdicts on `pairs`.
 
-        An empty or unfinished answer scores 0.
+        Two responses whose odds against each other are within `tie_margin` of even get the same score,
+        whether they met or not. An empty or unfinished answer scores 0.
         """
+        observed = np.array([verdict.p_a for verdict in verdicts])
         design = np.zeros((len(self._matches), len(self._entrants)))
+        ties = np.arange(len(self._entrants))
         for row, (first, second) in enumerate(self._matches):
             design[row, first], design[row, second] = 1, -1
-        observed = np.array([verdict.p_a for verdict in verdicts])
-        strengths = np.zeros(len(self._entrants))
-        for _ in range(100):  # Newton's method, in steps short enough not to overshoot.
-            expected = _sigmoid(design @ strengths)
-            gradient = design.T @ (observed - expected) - _RIDGE * strengths
-            curvature = design.T * (expected * (1 - expected)) @ design + _RIDGE * np.eye(len(strengths))
-            step = np.linalg.solve(curvature, gradient)
-            size = np.abs(step).max(initial=0)
-            strengths += step / max(1, size)
-            if size < 1e-9:
-                break
+            if abs(observed[row] - 0.5) <= tie_margin:
+                ties[ties == ties[second]] = ties[first]
+        sharing = ties[:, None] == np.unique(ties)  # [entrants, strengths]
+        strengths = sharing @ _fit(design @ sharing, observed, _RIDGE * sharing.sum(axis=0))
+        strengths = _level(strengths, 2 * math.atanh(2 * tie_margin))
         by_answer = dict(zip(self._entrants, _sigmoid(strengths).tolist(), strict=True))
         return [by_answer.get(answer, 0.0) for answer in self._answers]
+
+
+def _fit(design: np.ndarray, observed: np.ndarray, ridge: np.ndarray) -> np.ndarray:
+    """Bradley-Terry strengths by Newton's method, in steps short enough not to overshoot."""
+    strengths = np.zeros(len(ridge))
+    for _ in range(100):
+        expected = _sigmoid(design @ strengths)
+        gradient = design.T @ (observed - expected) - ridge * strengths
+        curvature = design.T * (expected * (1 - expected)) @ design + np.diag(ridge)
+        step = np.linalg.solve(curvature, gradient)
+        size = np.abs(step).max(initial=0)
+        strengths += step / max(1, size)
+        if size < 1e-9:
+            break
+    return strengths
+
+
+def _level(strengths: np.ndarray, width: float) -> np.ndarray:
+    """Split the strengths at their widest gaps until each run fits into `width`, and average each run."""
+    levelled = strengths.copy()
+    runs = [np.argsort(strengths)] if len(strengths) else []
+    while runs:
+        run = runs.pop()
+        if np.ptp(strengths[run]) <= width:
+            levelled[run] = strengths[run].mean()
+        else:
+            runs += np.split(run, [np.diff(strengths[run]).argmax() + 1])
+    return levelled
 
 
 def _sigmoid(values: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ def test_few_comparisons_recover_the_strengths(count):
     judge = scripted_judge(larger_number)
     scores = rank(judge, [f"{strength:.4f}" for strength in strengths])
     assert scores == pytest.approx(1 / (1 + np.exp(-strengths)), abs=0.03)
-    assert np.argsort(scores).tolist() == np.argsort(strengths).tolist()
+    assert [scores[index] for index in np.argsort(strengths)] == sorted(scores)
     assert judge.source.backend.batches[0] <= 2 * count
 
 
