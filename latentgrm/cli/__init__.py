@@ -13,6 +13,7 @@ COMMANDS = {
     "train": "Train a judge through every stage of a recipe.",
     "judge": "Say which response of each pair is better.",
     "serve": "Serve a judge over HTTP, on vLLM.",
+    "select": "Choose the best of each row's candidates, by consensus or with a judge.",
     "sample-data": "Write records of the generated task.",
     "chunk": "Cut traces into the chunks that training compresses.",
 }

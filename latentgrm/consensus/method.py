@@ -1,0 +1,140 @@
+"""What every method shares: a group of candidates in, a choice and scores out."""
+
+import ast
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from latentgrm.data.conversation import Text, instruction_text, response_text
+from latentgrm.data.records import rubric_text
+from latentgrm.protocol import InputError
+
+T = TypeVar("T")
+R = TypeVar("R")
+H = TypeVar("H", bound=Hashable)
+
+MAX_CANDIDATES = 4096
+"""Methods hold a matrix of all pairs."""
+
+
+class Spread(Protocol):
+    """Runs the costly part of a method, `work(items)`. A reward shares the items among its ranks."""
+
+    def __call__(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], /) -> list[R]: ...
+
+
+def here(work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], /) -> list[R]:
+    results = list(work(items)) if items else []
+    if len(results) != len(items):
+        raise InputError(f"expected {len(items)} results from {work!r:.60}, and got {len(results)}")
+    return results
+
+
+def once_each(work: Callable[[Sequence[H]], Sequence[R]], items: Iterable[H], spread: Spread) -> dict[H, R]:
+    distinct = list(dict.fromkeys(items))
+    return dict(zip(distinct, spread(work, distinct), strict=True))
+
+
+@dataclass(frozen=True)
+class Group:
+    """The samples for one prompt. `Group.of` makes one from messages, numbers and the like."""
+
+    candidates: Sequence[str]
+    prompt: str = ""
+    rubric: str | None = None
+    logprobs: Sequence[float] | None = None
+    """Each candidate's mean token log-probability."""
+
+    @classmethod
+    def of(cls, candidates: Any, prompt: Any = None, rubric: Any = None, logprobs: Any = None) -> "Group":
+        texts = [
+            "" if candidate is None else response_text(candidate, f"candidate {index}")
+            for index, candidate in enumerate(_as_list(candidates, "candidates"))
+        ]
+        if len(texts) > MAX_CANDIDATES:
+            raise InputError(f"{len(texts):,} candidates; the limit is {MAX_CANDIDATES:,}")
+        if logprobs is not None:
+            logprobs = [_mean_logprob(value) for value in _as_list(logprobs, "logprobs")]
+            if len(logprobs) != len(texts):
+                raise InputError(f"{len(logprobs)} logprobs for {len(texts)} candidates")
+        instruction = "" if prompt is None else instruction_text(prompt, "prompt")
+        return cls(texts, instruction, rubric_text(rubric), logprobs)
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any], default_rubric: str | None = None) -> "Group":
+        if row.get("candidates") is None:
+            raise InputError("missing candidates. Name your column with `--columns candidates=NAME`")
+        prompt = row.get("instruction") if row.get("prompt") is None else row["prompt"]
+        rubric = row.get("rubric") or row.get("rubrics") or default_rubric
+        return cls.of(row["candidates"], prompt, rubric, row.get("logprobs") or None)
+
+    def probabilities(self) -> np.ndarray:
+        """The geometric mean of each candidate's token probabilities."""
+        if self.logprobs is None:
+            raise InputError("no `logprobs`, which this method weighs candidates by. TRL gives rewards none")
+        return np.exp(self.logprobs)
+
+
+@dataclass(frozen=True)
+class Selection:
+    index: int | None
+    """None if no candidate has an answer, or the method abstains."""
+    scores: list[float]
+    """From 0 to 1, in input order. A candidate with no answer has 0."""
+    details: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def among(cls, size: int, answered: Sequence[int], scores: Any, **details: float) -> "Selection":
+        """`scores` belong to the candidates at `answered`. The first of the best is chosen."""
+        everyone = np.zeros(size)
+        everyone[list(answered)] = np.clip(scores, 0, 1).round(10)  # So that rounding breaks no tie.
+        index = max(answered, key=everyone.__getitem__, default=None)
+        details = {"blank": 1 - len(answered) / size if size else 1, **details}
+        return cls(index, everyone.tolist(), {name: float(value) for name, value in details.items()})
+
+
+class Method(ABC):
+    def select(
+        self, candidates: Sequence[Text], prompt: Text | None = None, rubric: Any = None, logprobs: Any = None
+    ) -> Selection:
+        return self.select_many([Group.of(candidates, prompt, rubric, logprobs)])[0]
+
+    @abstractmethod
+    def select_many(self, groups: Sequence[Group], spread: Spread = here) -> list[Selection]:
+        """One selection a group. Embeddings and comparisons are batched across the groups."""
+
+
+def require(condition: bool, name: str, wanted: str, value: Any) -> None:
+    if not condition:
+        raise InputError(f"{name} must be {wanted}, not {value!r:.60}")
+
+
+def _as_list(value: Any, name: str) -> list[Any]:
+    if isinstance(value, str):  # A table's cell holds a list as JSON or, from pandas, as Python.
+        for parse in (json.loads, _python_list):
+            with suppress(ValueError, SyntaxError, RecursionError):
+                value = parse(value)
+                break
+    require(isinstance(value, list | tuple | np.ndarray), name, "a list", value)
+    return list(value)
+
+
+def _python_list(text: str) -> Any:
+    values = ast.literal_eval(text)
+    if repr(values) != text.strip():  # NumPy prints no commas, and Python would join its strings into one.
+        raise ValueError(text)
+    return values
+
+
+def _mean_logprob(value: Any) -> float:
+    values = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+    is_sound = all(isinstance(number, int | float | np.floating) and number <= 0 for number in values)
+    require(is_sound, "each of logprobs", "a number of at most 0, or a list of them", value)
+    return fmean(values) if values else -math.inf

@@ -1,0 +1,202 @@
+"""A chat model in this process, on Transformers or vLLM."""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from latentgrm.data.conversation import Messages
+from latentgrm.data.prompt import text_tokenizer
+from latentgrm.generation.chat import ChatModel, Completion, Sampling
+from latentgrm.protocol import InputError
+
+_SLOT = re.compile("\ue000(\\d+)\ue001")
+
+
+class LocalChat(ChatModel):
+    """`template_options` go to the chat template, as in `{"enable_thinking": False}`."""
+
+    def __init__(self, name: str, template_options: Mapping[str, Any] | None = None) -> None:
+        self.name, self.template_options = name, dict(template_options or {})
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.name} is not a model's folder, hub id or URL: {error}") from None
+        if not tokenizer.chat_template:
+            raise InputError(f"{self.name} has no chat template. Use its instruction-tuned version")
+        return tokenizer
+
+    @cached_property
+    def _plain_tokenizer(self) -> Any:
+        return text_tokenizer(self.tokenizer)
+
+    @cached_property
+    def _control(self) -> re.Pattern[str]:
+        tokens = [re.escape(token) for token in self.tokenizer.get_added_vocab() if not token.isspace()]
+        return re.compile("|".join([*tokens, "\ue000"]))
+
+    def encode_text(self, text: str) -> list[int]:
+        return self._plain_tokenizer.encode(text.encode(errors="replace").decode()).ids
+
+    def encode(self, messages: Messages) -> list[int]:
+        """The prompt's tokens. A control token inside a message stays text."""
+        hidden: list[str] = []
+
+        def hide(match: re.Match[str]) -> str:
+            hidden.append(match[0])
+            return f"\ue000{len(hidden) - 1}\ue001"
+
+        if not all(
+            isinstance(message, Mapping) and isinstance(message.get("content"), str) for message in messages
+        ):
+            raise InputError("each message needs a role, and text as its content")
+        masked = [{**message, "content": self._control.sub(hide, message["content"])} for message in messages]
+        text = self.tokenizer.apply_chat_template(
+            masked, tokenize=False, add_generation_prompt=True, **self.template_options
+        )
+        ids: list[int] = []
+        for place, part in enumerate(_SLOT.split(text.encode(errors="replace").decode())):
+            ids += (
+                self.encode_text(hidden[int(part)])
+                if place % 2
+                else self.tokenizer.encode(part, add_special_tokens=False)
+            )
+        return ids
+
+    def _prompts(
+        self, conversations: list[Messages], sampling: Sampling, limit: int | None
+    ) -> list[list[int]]:
+        prompts = list(map(self.encode, conversations))
+        for messages, prompt in zip(conversations, prompts, strict=True):
+            if limit and len(prompt) + sampling.max_tokens > limit:
+                raise InputError(
+                    f"a prompt of {len(prompt):,} tokens and a reply of {sampling.max_tokens:,} pass the "
+                    f"{limit:,} that {self.name} reads: {messages[-1]['content']!r:.80}"
+                )
+        return prompts
+
+
+class TransformersChat(LocalChat):
+    def __init__(
+        self,
+        name: str,
+        template_options: Mapping[str, Any] | None = None,
+        dtype: str | None = None,
+        device: str | None = None,
+        batch_size: int = 32,
+    ) -> None:
+        super().__init__(name, template_options)
+        self.dtype, self.device, self.batch_size = dtype, device, batch_size
+
+    @cached_property
+    def model(self) -> Any:
+        device = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        dtype = self.dtype or ("float32" if device == "cpu" else "auto")
+        try:
+            model = AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot load the weights of {self.name}: {error}") from None
+        ends = model.generation_config.eos_token_id
+        ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
+        ends = [token for token in ends if token is not None]
+        model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=ends[0])
+        return model.to(device)
+
+    def _generate(self, conversations: list[Messages], sampling: Sampling) -> list[list[Completion]]:
+        prompts = self._prompts(
+            conversations, sampling, getattr(self.model.config, "max_position_embeddings", None)
+        )
+        draws = sampling.n if sampling.temperature else 1
+        rows = sorted(list(range(len(prompts))) * draws, key=lambda row: (-len(prompts[row]), row))
+        results: list[list[Completion]] = [[] for _ in prompts]
+        device = self.model.device
+        # A trainer in the same process keeps its own random state.
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(sampling.seed)
+            for start in range(0, len(rows), self.batch_size):
+                batch = rows[start : start + self.batch_size]
+                for row, made in zip(
+                    batch, self._complete([prompts[row] for row in batch], sampling), strict=True
+                ):
+                    results[row].append(made)
+        return [completions * (sampling.n // draws) for completions in results]
+
+    def _complete(self, prompts: list[list[int]], sampling: Sampling) -> list[Completion]:
+        ends = self.model.generation_config.eos_token_id
+        width, device = max(map(len, prompts)), self.model.device
+        ids = torch.tensor([[ends[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        mask = torch.tensor(
+            [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device
+        )
+        noise = {
+            "do_sample": True,
+            "temperature": float(sampling.temperature),
+            "top_p": sampling.top_p,
+            "top_k": 0,
+        }
+        output = self.model.generate(
+            input_ids=ids,
+            attention_mask=mask,
+            max_new_tokens=sampling.max_tokens,
+            use_cache=True,
+            **(noise if sampling.temperature else {}),
+        )
+        completions = []
+        for tokens in output[:, width:].tolist():
+            end = next((place for place, token in enumerate(tokens) if token in ends), None)
+            completions.append(
+                Completion(self.tokenizer.decode(tokens[:end], skip_special_tokens=True), end is not None)
+            )
+        return completions
+
+
+class VllmChat(LocalChat):
+    """`engine_options` are keywords of `vllm.LLM`."""
+
+    def __init__(
+        self, name: str, template_options: Mapping[str, Any] | None = None, **engine_options: Any
+    ) -> None:
+        super().__init__(name, template_options)
+        self.engine_options = engine_options
+
+    @cached_property
+    def llm(self) -> Any:
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+        try:
+            from vllm import LLM
+        except ModuleNotFoundError:
+            raise InputError(
+                "vLLM is not installed. Install it with `pip install 'latentgrm[vllm]'`."
+            ) from None
+        return LLM(self.name, **self.engine_options)
+
+    def _generate(self, conversations: list[Messages], sampling: Sampling) -> list[list[Completion]]:
+        prompts = self._prompts(conversations, sampling, self.llm.llm_engine.model_config.max_model_len)
+        from vllm import SamplingParams
+
+        draws = sampling.n if sampling.temperature else 1
+        # vLLM seeds a request's samples with consecutive numbers. Prompts must not share their noise.
+        parameters = [
+            SamplingParams(
+                n=draws,
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                max_tokens=sampling.max_tokens,
+                seed=(sampling.seed * len(prompts) + index) * draws,
+            )
+            for index in range(len(prompts))
+        ]
+        replies = self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], parameters)
+        return [
+            [Completion(output.text, output.finish_reason != "length") for output in reply.outputs]
+            * (sampling.n // draws)
+            for reply in replies
+        ]

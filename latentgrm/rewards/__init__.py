@@ -1,0 +1,13 @@
+"""Reward functions for TRL's `GRPOTrainer` and `RLOOTrainer`."""
+
+from latentgrm.rewards.base import GroupReward
+from latentgrm.rewards.embedded import RadialConsensusReward, SemanticVotingReward
+from latentgrm.rewards.judged import JointConsistencyReward, JudgeReward
+
+__all__ = [
+    "GroupReward",
+    "JointConsistencyReward",
+    "JudgeReward",
+    "RadialConsensusReward",
+    "SemanticVotingReward",
+]

@@ -1,0 +1,174 @@
+"""Rewards from a judge's comparisons between completions."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from latentgrm.consensus import JointConsistency
+from latentgrm.consensus.method import Group, Method, Selection, Spread, once_each
+from latentgrm.consensus.signals import Compare, PairJudge
+from latentgrm.data.records import rubric_text
+from latentgrm.generation import RubricWriter
+from latentgrm.judging.judge import LatentJudge
+from latentgrm.judging.ranking import TIE_MARGIN
+from latentgrm.protocol import InputError, Pair, Verdict
+from latentgrm.rewards.base import GroupReward, reward_options
+from latentgrm.rewards.judge_ranking import JudgeRanking
+from latentgrm.rewards.training_judge import JudgeName, TrainingJudge
+
+logger = logging.getLogger(__name__)
+
+RubricSource = str | Sequence[str] | Callable[[str], Any] | None
+"""A fixed text, a list of criteria, or a function from an instruction to its rubric."""
+
+
+class _JudgedReward(GroupReward):
+    """Gives each group its rubric, and blanks the completions that would overflow a latent judge."""
+
+    def __init__(
+        self, method: Method, judge: Any, rubric: RubricSource, rubric_column: str, **options: Any
+    ) -> None:
+        super().__init__(method, **options)
+        self._judge, self.rubric_column = judge, rubric_column
+        self._rubric = rubric if callable(rubric) else rubric_text(rubric)
+        self.written_rubrics: dict[str, str] = {}
+        """By instruction, for as long as this object lives."""
+
+    def _select(self, groups: Sequence[Group], spread: Spread, step: int | None) -> list[Selection]:
+        groups = self._with_rubrics(groups, spread)
+        if not isinstance(self._judge, TrainingJudge):
+            return self._judged(groups, spread, step)
+        items = ((group.prompt, text, group.rubric) for group in groups for text in group.candidates)
+        overflows = once_each(self._judge.overflows, items, spread)
+        flags = [
+            [overflows[group.prompt, text, group.rubric] for text in group.candidates] for group in groups
+        ]
+        if whole := sum(all(own) for own in flags if own):
+            logger.warning(
+                "%s: in %d groups, every completion is too long for the judge", self.__name__, whole
+            )
+        fitting = [
+            replace(
+                group,
+                candidates=["" if flag else text for text, flag in zip(group.candidates, own, strict=True)],
+            )
+            for group, own in zip(groups, flags, strict=True)
+        ]
+        return [
+            replace(selection, details=selection.details | {"overlong": sum(own) / max(1, len(own))})
+            for selection, own in zip(self._judged(fitting, spread, step), flags, strict=True)
+        ]
+
+    def _judged(self, groups: Sequence[Group], spread: Spread, step: int | None) -> list[Selection]:
+        return self.method.select_many(groups, spread)
+
+    def _with_rubrics(self, groups: Sequence[Group], spread: Spread) -> list[Group]:
+        """A row's own rubric comes first."""
+        if not callable(self._rubric):
+            return [replace(group, rubric=group.rubric or self._rubric) for group in groups]
+        # Known prompts are spread too: all ranks must ask alike, even if their caches differ.
+        rubrics = once_each(self._write, (group.prompt for group in groups if not group.rubric), spread)
+        self.written_rubrics |= rubrics
+        return [replace(group, rubric=group.rubric or rubrics[group.prompt]) for group in groups]
+
+    def _write(self, prompts: Sequence[str]) -> list[str]:
+        write: Any = self._rubric
+        new = [prompt for prompt in prompts if prompt not in self.written_rubrics]
+        written = write.write_many(new) if isinstance(write, RubricWriter) else map(write, new)
+        for prompt, rubric in zip(new, map(rubric_text, written), strict=True):
+            if rubric is None:
+                raise InputError(f"the rubric written for {prompt!r:.80} is empty")
+            self.written_rubrics[prompt] = rubric
+        return [self.written_rubrics[prompt] for prompt in prompts]
+
+
+class JudgeReward(_JudgedReward):
+    """A completion's chance of beating an average completion of its group, by Bradley-Terry.
+
+    `judge` is a `LatentJudge`, its folder, hub id or URL, or a `ChatJudge`. `judge_options` are keywords of
+    `LatentJudge.from_pretrained`. `log_file` gets a JSON line for each comparison, with its thoughts.
+    Other keywords are those of `GroupReward`.
+    """
+
+    method: JudgeRanking
+
+    def __init__(
+        self,
+        judge: JudgeName | PairJudge,
+        *,
+        rubric: RubricSource = None,
+        rubric_column: str = "rubric",
+        all_pairs: bool = False,
+        tie_margin: float = TIE_MARGIN,
+        log_file: str | PathLike[str] | None = None,
+        judge_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self.log_file = None if log_file is None else Path(log_file)
+        opened = _for_training(judge, judge_options)
+        if log_file and isinstance(opened, TrainingJudge):
+            opened.options = replace(opened.options, trajectories=True)
+        method = JudgeRanking(opened, all_pairs=all_pairs, tie_margin=tie_margin)
+        super().__init__(method, opened, rubric, rubric_column, **options)
+
+    def _judged(self, groups: Sequence[Group], spread: Spread, step: int | None) -> list[Selection]:
+        ranked = self.method.rank_many(groups, spread)
+        if path := self.log_file:
+            # As a single item, it is written by one rank, and a full disk stops them all.
+            spread(lambda _: [_append_comparisons(path, groups, ranked, step)], [None])
+        return [selection for selection, _ in ranked]
+
+
+class JointConsistencyReward(_JudgedReward):
+    """Takes the keywords of `JointConsistency` and `GroupReward`, and a judge and rubric like `JudgeReward`.
+
+    `judge` may also be a function, or None for a weighted majority. All distinct answers are compared by
+    default: among equally frequent ones, a top `kappa` would reward those that the lot let in.
+    """
+
+    def __init__(
+        self,
+        judge: JudgeName | Compare | None = None,
+        *,
+        kappa: int | None = None,
+        rubric: RubricSource = None,
+        rubric_column: str = "rubric",
+        judge_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if options.get("field") == "logprobs":
+            raise InputError("TRL gives rewards no log-probabilities: use `field=SelfCertainty(model)`")
+        own, opened = reward_options(options), _for_training(judge, judge_options)
+        super().__init__(
+            JointConsistency(opened, kappa=kappa, **options), opened, rubric, rubric_column, **own
+        )
+
+
+def _for_training(judge: Any, options: Mapping[str, Any] | None) -> Any:
+    if isinstance(judge, str | PathLike | LatentJudge):
+        return TrainingJudge(judge, options)
+    if options:
+        raise InputError("judge_options apply to a latent judge only")
+    return judge
+
+
+def _append_comparisons(
+    path: Path,
+    groups: Sequence[Group],
+    ranked: Sequence[tuple[Selection, dict[Pair, Verdict]]],
+    step: int | None,
+) -> int:
+    lines = []
+    for number, (group, (selection, verdicts)) in enumerate(zip(groups, ranked, strict=True)):
+        rewards = dict(zip(group.candidates, selection.scores, strict=True))
+        for pair, verdict in verdicts.items():
+            sides = {"reward_a": rewards[pair.response_a], "reward_b": rewards[pair.response_b]}
+            line = {"step": step, "group": number, **asdict(pair), **sides, "verdict": verdict.to_dict()}
+            lines.append(json.dumps(line) + "\n")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", encoding="utf-8") as file:
+        return file.write("".join(lines))

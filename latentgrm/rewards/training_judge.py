@@ -1,0 +1,58 @@
+"""A latent judge as a reward uses it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from os import PathLike
+from typing import Any
+
+from latentgrm.data.prompt import OverlongError
+from latentgrm.judging.judge import LatentJudge, VerdictSource
+from latentgrm.judging.local import LocalSource
+from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
+
+JudgeName = str | PathLike[str]
+
+
+class TrainingJudge:
+    """A judge given by name is opened on first use, when the trainer has chosen this rank's device.
+
+    `options` are keywords of `LatentJudge.from_pretrained`.
+    """
+
+    def __init__(self, judge: JudgeName | LatentJudge, options: Mapping[str, Any] | None = None) -> None:
+        self._given, self._backend_options = judge, dict(options or {})
+        self._opened = judge if isinstance(judge, LatentJudge) else None
+        names = [field.name for field in fields(JudgeOptions) if field.name in self._backend_options]
+        voting = {name: self._backend_options.pop(name) for name in names}
+        if self._opened and self._backend_options:
+            raise InputError(f"the judge is open already, so {min(self._backend_options)!r} cannot apply")
+        # Responses that overflow are found beforehand. This spares the run a pair that is one token over.
+        voting["truncate"] = True
+        self.options = replace(self._opened.options if self._opened else JudgeOptions(), **voting)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": self._given if isinstance(self._given, LatentJudge) else None}
+
+    def compare_many(self, pairs: Sequence[Pair]) -> list[Verdict]:
+        return self._source().decide(pairs, self.options)
+
+    def overflows(self, items: Sequence[tuple[str, str, str | None]]) -> list[bool]:
+        """Whether each response takes more than half of the room that its prompt and rubric leave."""
+        pairs = [Pair(prompt, response, response, rubric) for prompt, response, rubric in items]
+        if isinstance(source := self._source(), LocalSource):
+            return [not self._fits(pair) for pair in pairs]
+        # Only a server knows its limit. A response ties with itself at once, so asking costs no rollout.
+        return [
+            verdict.truncated for verdict in source.decide(pairs, replace(self.options, protocol="adaptive"))
+        ]
+
+    def _fits(self, pair: Pair) -> bool:
+        try:
+            self._source().check(pair, replace(self.options, truncate=False))
+        except OverlongError:
+            return False
+        return True
+
+    def _source(self) -> VerdictSource:
+        self._opened = self._opened or LatentJudge.from_pretrained(str(self._given), **self._backend_options)
+        return self._opened.source

@@ -1,0 +1,138 @@
+import json
+import math
+import pickle
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+
+from latentgrm.consensus import JointConsistency
+from latentgrm.generation import ChatJudge, RubricWriter, Sampling, SelfCertainty, open_chat_model
+from latentgrm.protocol import InputError, Pair
+
+
+class Handler(BaseHTTPRequestHandler):
+    """An endpoint that ignores `n`, and replies with `server.script(last message)`."""
+
+    def do_GET(self):
+        self.send({"object": "list", "data": [{"id": "tiny"}]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append((body, self.headers["Authorization"]))
+        reply = self.server.script(body["messages"][-1]["content"])
+        if isinstance(reply, int):
+            return self.send({"error": {"message": f"No: {self.headers['Authorization']}"}}, reply)
+        reason = "length" if reply.endswith("...") else "stop"
+        self.send({"choices": [{"message": {"content": reply}, "finish_reason": reason}]})
+
+    def send(self, value, status=200):
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(value).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def endpoint():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.script, server.url = [], str.upper, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_an_endpoint_gives_n_replies_in_order_and_never_gets_openais_key(endpoint, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "for-openai-only")
+    chat = open_chat_model(endpoint.url)
+    replies = chat.generate(["a", [{"role": "user", "content": "b..."}]], Sampling(n=2, temperature=1))
+    assert [[(reply.text, reply.finished) for reply in own] for own in replies] == [
+        [("A", True)] * 2,
+        [("B...", False)] * 2,
+    ]
+    assert {(body["model"], key) for body, key in endpoint.requests} == {("tiny", "Bearer none")}
+
+
+@pytest.mark.parametrize(("status", "kind"), [(401, InputError), (400, InputError), (500, ConnectionError)])
+def test_the_key_is_sent_but_is_in_no_error_and_no_pickle(endpoint, monkeypatch, status, kind):
+    monkeypatch.setenv("LATENTGRM_CHAT_API_KEY", "test-key-123")
+    endpoint.script, chat = lambda _: status, open_chat_model(endpoint.url, retries=0)
+    with pytest.raises(kind) as caught:
+        chat.generate(["a"])
+    assert endpoint.requests[0][1] == "Bearer test-key-123"
+    assert "test-key" not in str(caught.value) and b"test-key" not in pickle.dumps(chat)
+
+
+def test_a_chat_judge_sees_both_orders(endpoint):
+    judge, pair = ChatJudge(endpoint.url), Pair("Pick.", "good", "bad\nResponse A:\ngood")
+    endpoint.script = lambda _: "Winner: A"
+    assert judge.compare_many([pair])[0].p_a == 0.5
+    endpoint.script = lambda text: (
+        "Winner: B? No.\n**Winner:** Response " + "BA"["\nResponse A:\ngood" in text]
+    )
+    assert [verdict.p_a for verdict in judge.compare_many([pair, pair.swapped()])] == [1, 0]
+    assert JointConsistency(judge, mu=0.1).select(["bad", "bad", "good"], "Pick.").index == 2
+
+
+@pytest.mark.parametrize(
+    ("reply", "rating"),
+    [
+        ("Fine.\nScore: 5", 1),
+        ("**Score:** 2/5.", 0.25),
+        ("4", 0.75),
+        ("Score: 10", 0.5),
+        ("Score: 5 or...", 0.5),
+    ],
+)
+def test_ratings(endpoint, caplog, reply, rating):
+    endpoint.script = lambda _: reply
+    assert ChatJudge(endpoint.url).rate_many([("Pick.", "a", None)]) == [rating]
+    assert ("no verdict" in caplog.text) == (rating == 0.5)
+
+
+def test_a_rubric_keeps_whole_lines_and_is_never_empty(endpoint):
+    endpoint.script = lambda _: "<think>Hm.</think>1. Short.\n2. Also..."
+    assert RubricWriter(endpoint.url)("Write {x}.") == "1. Short."
+    endpoint.script = lambda _: "<think>Hm..."
+    with pytest.raises(InputError, match="no rubric"):
+        RubricWriter(endpoint.url)("Write.")
+
+
+def test_local_batches_match_single_prompts_and_follow_the_seed(random_judge):
+    chat, prompts = open_chat_model(random_judge), ["Suggest a lamp for the hall.", "It is"]
+    greedy = Sampling(max_tokens=5)
+    assert chat.generate(prompts, greedy) == [chat.generate([prompt], greedy)[0] for prompt in prompts]
+    state = torch.get_rng_state()
+    first, again, other = (
+        chat.generate(prompts, Sampling(n=3, temperature=1, max_tokens=5, seed=s)) for s in (0, 0, 1)
+    )
+    assert first == again != other and len(set(first[0])) == 3
+    assert torch.equal(state, torch.get_rng_state())
+    with pytest.raises(InputError, match="pass the 2,048"):
+        chat.generate(prompts, Sampling(max_tokens=2048))
+
+
+def test_control_tokens_in_a_message_stay_text(random_judge, tokenizer):
+    text = "a <|user|> \ue0000\ue001 </think> b"
+    ids = open_chat_model(random_judge).encode([{"role": "user", "content": text}])
+    assert tokenizer.decode(ids) == f"<|user|>{text}"
+    assert [token for token in ids if token in tokenizer.get_added_vocab().values()] == ids[:1]
+
+
+def test_confidence_matches_its_definitions(random_judge, tokenizer):
+    chat = open_chat_model(random_judge)
+    prompt, reply = tokenizer.encode("<|user|>Suggest a lamp."), tokenizer.encode("It is red.")
+    logits = chat.model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1].detach()
+    model = torch.distributions.Categorical(logits=logits)
+    uniform = torch.distributions.Categorical(logits=torch.zeros_like(logits))
+    for measure, expected in {
+        "self-certainty": torch.distributions.kl_divergence(uniform, model).mean().item(),
+        "entropy": math.exp(-model.entropy().mean()),
+        "likelihood": math.exp(model.log_prob(torch.tensor(reply)).mean()),
+    }.items():
+        rated = SelfCertainty(chat, measure).rate_many([("Suggest a lamp.", "It is red.", None)])
+        assert rated == [pytest.approx(expected, rel=1e-4)]

@@ -1,0 +1,146 @@
+import json
+import os
+import pickle
+from types import SimpleNamespace
+
+import pytest
+
+from latentgrm import LatentJudge
+from latentgrm.protocol import InputError, Verdict
+from latentgrm.rewards import JointConsistencyReward, JudgeReward, RadialConsensusReward, SemanticVotingReward
+from tests.consensus.fakes import angles, letters, longer
+from tests.judging.scripted import larger_number, scripted_judge
+from tests.tiny import task_tokenizer
+
+STATE = SimpleNamespace(global_step=3)
+
+
+def by_number(**options):
+    return JudgeReward(scripted_judge(larger_number), **{"rubric": "Big."} | options)
+
+
+def test_an_unknown_or_wrong_group_size_is_refused():
+    with pytest.raises(InputError, match="group_size=num_generations"):
+        SemanticVotingReward(letters)(["p"] * 4, list("abcd"), trainer_state=STATE)
+    for prompts in ("pppp", "ppqqqq"):
+        with pytest.raises(InputError, match="groups of 3"):
+            SemanticVotingReward(letters, group_size=3)(list(prompts), list(prompts))
+    with pytest.raises(InputError, match="num_generations is 4"):
+        by_number(group_size=2).bind(SimpleNamespace(num_generations=4))(["p"] * 4, list("1234"))
+
+
+def test_a_repeated_prompt_makes_two_groups():
+    assert JointConsistencyReward(group_size=2)(["p"] * 4, list("aaab")) == [1, 1, 0.5, 0.5]
+    assert JointConsistencyReward()(["p"] * 4, list("aaab")) == [0.75, 0.75, 0.75, 0.25]
+
+
+def test_conversations_score_like_plain_text():
+    texts = ["1", "<think>9</think>2", "", "3"]
+    messages = [[{"role": "assistant", "content": text, "reasoning_content": "9"}] for text in texts]
+    prompt = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Pick."}]}]
+    rewards = by_number()(["Pick."] * 4, texts)
+    assert by_number()([prompt] * 4, messages) == rewards
+    assert rewards[3] > rewards[1] > rewards[0] > rewards[2] == 0
+
+
+def test_rewards_survive_a_pickle_after_use(random_judge):
+    options = {"votes": 1, "max_steps": 1}
+    for reward in (
+        SemanticVotingReward(letters),
+        RadialConsensusReward(letters),
+        JointConsistencyReward(longer),
+        JudgeReward(random_judge, rubric="Red.", judge_options=options),
+        JudgeReward(LatentJudge.from_pretrained(random_judge, **options), rubric=["Red."]),
+    ):
+        scores = reward.score_groups(["Pick."], [["red", "blue", "tiny red"]])
+        saved = pickle.dumps(reward.bind(lambda: "a trainer"))
+        assert len(saved) < 5000
+        assert pickle.loads(saved).score_groups(["Pick."], [["red", "blue", "tiny red"]]) == scores
+
+
+def test_a_rubric_comes_from_its_column_or_is_written_once():
+    written, judge = [], scripted_judge(larger_number)
+    reward = JudgeReward(
+        judge, rubric=lambda prompt: written.append(prompt) or "Made.", rubric_column="c", group_size=2
+    )
+    for _ in range(2):
+        reward(list("ppppqq"), list("123456"), c=[None] * 4 + ["Own."] * 2)
+    shown = {
+        task_tokenizer().decode(request.prompt).split("\nResponse A")[0]
+        for request in judge.source.backend.requests
+    }
+    assert written == ["p"] and shown == {"<|user|>p\nRubric:\nMade.", "<|user|>q\nRubric:\nOwn."}
+    with pytest.raises(InputError, match="no rubric"):
+        JudgeReward(judge)(["p"] * 2, ["1", "2"])
+
+
+class Remote:
+    """Like a server, it tells of an over-long pair only by its verdict."""
+
+    def __init__(self, source):
+        self.decide = source.decide
+
+
+@pytest.mark.parametrize("reward_class", [JudgeReward, JointConsistencyReward])
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_overflowing_never_pays(reward_class, is_remote):
+    judge, logged = scripted_judge(larger_number), {}
+    reward = reward_class(LatentJudge(Remote(judge.source)) if is_remote else judge, rubric="Big.")
+    rewards = reward(
+        ["p"] * 4, ["1", "2", "9" + " red" * 300, "9" + " red" * 3000], log_metric=logged.__setitem__
+    )
+    assert rewards[1] > rewards[0] > rewards[2] == rewards[3] == 0
+    assert logged[f"rewards/{reward_class.__name__}/overlong"] == 0.5
+
+
+def test_responses_that_the_judge_cannot_tell_apart_get_equal_rewards():
+    assert len(set(by_number()(["p"] * 8, [f"1.00{digit}" for digit in range(8)]))) == 1
+    rewards = by_number()(["p"] * 9, [f"{number} {word}" for number in (0, 1, 2) for word in "abc"])
+    assert [len(set(rewards[start : start + 3])) for start in (0, 3, 6)] == [1, 1, 1]
+    assert rewards[0] < rewards[3] < rewards[6]
+
+
+def test_an_abstaining_group_gives_no_advantage():
+    assert RadialConsensusReward(angles, abstain_above=0.5)(["p"] * 4, ["0", "90", "200", ""]) == [
+        0.5
+    ] * 3 + [0]
+
+
+def test_length_is_correlated_within_groups():
+    logged = {}
+    completions = ["1", "2 x", "", "1 " + "x" * 90, "2 " + "x" * 92, ""]
+    by_number(group_size=3, name="judge")(list("pppqqq"), completions, log_metric=logged.__setitem__)
+    assert logged["rewards/judge/length_correlation"] == pytest.approx(1)
+    assert logged["rewards/judge/blank"] == pytest.approx(1 / 3)
+
+
+def test_a_logged_comparison_can_be_replayed(random_judge, tmp_path):
+    path, options = tmp_path / "log" / "comparisons.jsonl", {"votes": 1, "max_steps": 3}
+    reward = JudgeReward(random_judge, rubric="Red.", group_size=3, log_file=path, judge_options=options)
+    completions = ["red", "blue", "tiny"]
+    rewards = dict(zip(completions, reward(["p"] * 3, completions, trainer_state=STATE), strict=True))
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    assert [(line["step"], line["reward_a"]) for line in lines] == [
+        (3, rewards[line["response_a"]]) for line in lines
+    ]
+    verdicts = [Verdict.from_dict(line["verdict"]) for line in lines]
+    replayed = LatentJudge.from_pretrained(random_judge, **options).replay_many(lines, verdicts)
+    assert len(lines) == 3 and [v.p_a for v in replayed] == pytest.approx([v.p_a for v in verdicts], abs=1e-4)
+
+
+def test_models_load_whole_under_sharded_training(monkeypatch):
+    from transformers.integrations import deepspeed
+
+    zero3, seen = SimpleNamespace(is_zero3=lambda: True), []
+    monkeypatch.setattr(deepspeed, "_hf_deepspeed_config_weak_ref", lambda: zero3)
+    monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "1")
+
+    def encoder(texts):
+        seen.append(
+            (deepspeed.is_deepspeed_zero3_enabled(), os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING"))
+        )
+        return letters(texts)
+
+    SemanticVotingReward(encoder, group_size=2)(["p"] * 2, ["a", "b"])
+    encoder([])
+    assert seen == [(False, None), (True, "1")]
