@@ -83,11 +83,12 @@ class Batch:
                 twin = -1
                 for cell, token in enumerate(prompt, row * stride):
                     twin = trie.setdefault((twin, token), cell)
-                    # A pass cannot be empty, even if all of its prompts have been read before.
-                    if twin == cell or not fresh:
+                    if twin == cell:
                         fresh += cell, token
                     else:
                         copied += cell, twin
+            # The copies are made within a call of the model, which needs a token even if all are known.
+            fresh = fresh or [copied[-2], chunk[-1][-1]]
             (cells, token_ids), (copies, twins) = (
                 torch.tensor(pairs, dtype=torch.long, device=self.device).view(-1, 2).T
                 for pairs in (fresh, copied)

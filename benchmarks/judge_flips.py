@@ -1,0 +1,54 @@
+"""How often rounding changes a verdict: pairs judged in batches against the same pairs judged one by one.
+
+    python benchmarks/judge_flips.py JUDGE PAIRS [--limit N]
+
+Prints a JSON line for each protocol and comparison.
+"""
+
+import argparse
+import json
+from itertools import islice
+
+from latentgrm.data.files import read_rows
+from latentgrm.judging.judge import LatentJudge
+from latentgrm.protocol import Verdict
+
+
+def differences(first: list[Verdict], second: list[Verdict]) -> dict[str, float]:
+    both = list(zip(first, second, strict=True))
+    flipped = sum(one.winner != other.winner for one, other in both)
+    shifts = [abs(one.p_a - other.p_a) for one, other in both]
+    return {
+        "pairs": len(both),
+        "flipped": flipped,
+        "flip_rate": flipped / len(both),
+        "mean_p_a_shift": sum(shifts) / len(both),
+        "max_p_a_shift": max(shifts),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("judge")
+    parser.add_argument("pairs")
+    parser.add_argument("--limit", type=int, default=500)
+    args = parser.parse_args()
+    records = [row.fields for row in islice(read_rows(args.pairs), args.limit)]
+    rounded, exact = (
+        LatentJudge.from_pretrained(args.judge, dtype=dtype) for dtype in ("bfloat16", "float32")
+    )
+    for protocol in ("adaptive", "paper"):
+        batched = rounded.compare_many(records, protocol=protocol)
+        others = {
+            "bfloat16, one by one": [
+                rounded.compare_many([record], protocol=protocol)[0] for record in records
+            ],
+            "float32, batched": exact.compare_many(records, protocol=protocol),
+        }
+        for name, verdicts in others.items():
+            header = {"protocol": protocol, "bfloat16, batched, against": name}
+            print(json.dumps(header | differences(batched, verdicts)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""Seconds a pair for the latent judge and its baselines, side by side, in bfloat16.
+
+    python benchmarks/judge_speed.py [--model NAME] [--quick] [--sections NAME ...] [--json] [--plot FILE]
+
+The shape is the paper's: 1,000 prompt tokens, 660 explicit or 75 latent steps, five votes, one order.
+`--model` is a hub id or a folder, or `qwen3-4b` or `qwen3-8b` for random weights of that shape.
+"""
+
+import argparse
+import json
+import platform
+import random
+import statistics
+import sys
+import time
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import judge_baselines as baselines
+import torch
+import transformers
+from judge_plot import draw
+from judge_vllm import compare_on_vllm
+from judge_workload import PROMPT_TOKENS, VOTES, Workload, judge_forced, median_seconds
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from latentgrm.judging.plan import Plan
+from latentgrm.protocol import Pair
+
+SECTIONS = ("methods", "votes", "equal_length", "lengths", "latency", "memory", "vllm")
+Figures = dict[str, Any]
+
+
+class Benchmark:
+    """Each section is a method."""
+
+    def __init__(self, work: Workload, quick: bool) -> None:
+        self.work, self.quick, self.on_gpu = work, quick, work.model.device.type == "cuda"
+        self.repeats = 3 if quick else 5
+        self.side_repeats = 1 if quick else 3
+        self.count = 160 if self.on_gpu else 16 if quick else 28
+        self.side_count = self.count // 4 if quick else self.count
+        self.judge = work.judge()
+        judge_forced(self.judge, work.pairs([PROMPT_TOKENS] * 2), steps=8)  # Warms up, and compiles.
+
+    def _latent(self, pairs: list[Pair], repeats: int, votes: int = VOTES) -> float:
+        return median_seconds(partial(judge_forced, self.judge, pairs, votes=votes), repeats) / len(pairs)
+
+    def _engine_prefill(self, pairs: list[Pair], repeats: int) -> float:
+        """Plans without a round: the prompts, already tokenised, are read and nothing else is done."""
+        prompts, backend = [self.work.encoder.encode(pair) for pair in pairs], self.work.backend()
+
+        def read() -> None:
+            backend.run([Plan((prompt,), 1, 0, (requests for requests in ())) for prompt in prompts])
+
+        return median_seconds(read, repeats) / len(pairs)
+
+    @cached_property
+    def _side_pairs(self) -> list[Pair]:
+        return self.work.pairs([PROMPT_TOKENS] * self.side_count)
+
+    def methods(self) -> Figures:
+        work, repeats = self.work, self.repeats
+        pairs = work.pairs([PROMPT_TOKENS] * self.count)
+        stock_batch, stock = baselines.stock_prefill(work, repeats)
+        engine = self._engine_prefill(pairs[: self.count // 4], repeats)
+        rows = {"prefill": (self.count // 4, engine) if engine < stock else (stock_batch, stock)}
+        rows["latent"] = len(pairs), self._latent(pairs, repeats)
+        rows["explicit_shared"] = baselines.explicit_shared(work, engine, repeats, self.quick)
+        # cuDNN, which PyTorch may prefer, builds a kernel for each new length and would halve their speed.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            rows["latent_rows"] = baselines.latent_rows(work, repeats)
+            rows["explicit_generate"] = baselines.explicit_generate(work, stock, repeats, self.quick)
+        return {name: seconds for name, (_, seconds) in reversed(rows.items())} | {
+            "stock_prefill": stock,
+            "pairs_a_call": {name: size for name, (size, _) in rows.items()},
+            "extrapolated": ["explicit_generate", "explicit_shared"] if self.quick else [],
+        }
+
+    def votes(self) -> Figures:
+        counts = range(1, 10, 2 if self.quick else 1)
+        seconds = {votes: self._latent(self._side_pairs, self.side_repeats, votes) for votes in counts}
+        return {"votes": {"pairs": self.side_count, "seconds": seconds}}
+
+    def equal_length(self) -> Figures:
+        """Both kinds of judge on our engine, for 75 steps: what a latent step costs beside a token."""
+        pairs = self._side_pairs[: self.side_count // 2]
+        runs = [partial(judge_forced, judge, pairs) for judge in (self.judge, self.work.judge("explicit"))]
+        turns = [[median_seconds(run, 1) / len(pairs) for run in runs] for _ in range(self.repeats)]
+        latent, explicit = map(statistics.median, zip(*turns, strict=True))
+        return {"equal_length": {"latent": latent, "explicit": explicit, "ratio": latent / explicit}}
+
+    def lengths(self) -> Figures:
+        draw_length, figures = random.Random(0).randint, {}
+        for name, low, high, count in (("short", 150, 600, 4), ("long", 1000, 4000, 1)):
+            lengths = [draw_length(low, high) for _ in range(count * self.side_count)]
+            pairs = self.work.pairs(lengths)
+            figures[name] = {
+                "tokens": [low, high],
+                "pairs": len(pairs),
+                "latent": self._latent(pairs, self.side_repeats),
+                "prefill": self._engine_prefill(pairs, self.side_repeats),
+            }
+        return {"lengths": figures}
+
+    def latency(self) -> Figures:
+        return {"single_pair": self._latent(self._side_pairs[:1], self.repeats)}
+
+    def memory(self) -> Figures:
+        """Peak bytes beyond the weights under one token budget, for some pairs and ten times as many."""
+        if not self.on_gpu:
+            return {"memory": "not run: it reads a GPU's allocator"}
+        judge, peaks = self.work.judge(token_budget=32768), {}
+        for count in (32, 320):
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            judge_forced(judge, self.work.pairs([PROMPT_TOKENS] * count), steps=4)
+            peaks[count] = torch.cuda.max_memory_allocated() - before
+        return {"memory": {"token_budget": 32768, "peak_bytes": peaks}}
+
+    def vllm(self) -> Figures:
+        return {"vllm": compare_on_vllm(self.work, self.count, self.side_repeats)}
+
+
+def describe(figures: Figures) -> str:
+    if "latent" not in figures:
+        rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
+        return "\n".join(f"{name}: {value}" for name, value in rounded.items())
+    lines = [f"{'':18}{'seconds a pair':>16}{'pairs a second':>16}{'time / latent':>15}{'pairs a call':>14}"]
+    for name, size in reversed(figures["pairs_a_call"].items()):
+        seconds, ratio = figures[name], figures[name] / figures["latent"]
+        note = "  extrapolated from sampled steps" if name in figures["extrapolated"] else ""
+        lines.append(f"{name:18}{seconds:16.4f}{1 / seconds:16.3f}{ratio:15.2f}{size:14}{note}")
+    return "\n".join([*lines, f"latent / prefill: {figures['latent'] / figures['prefill']:.2f}"])
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--quick", action="store_true", help="fewer pairs; the explicit rows are extrapolated"
+    )
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
+    parser.add_argument("--plot", type=Path, default=Path("runs/judge_speed.png"))
+    args = parser.parse_args()
+
+    on_gpu = torch.cuda.is_available()
+    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    figures: Figures = {
+        "model": args.model,
+        "hardware": torch.cuda.get_device_name() if on_gpu else cpu,
+        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
+    }
+    print(describe(figures), file=sys.stderr)
+    benchmark = Benchmark(Workload.load(args.model, "cuda" if on_gpu else "cpu"), args.quick)
+    for section in (name for name in SECTIONS if name in args.sections):
+        start = time.perf_counter()
+        figures |= (new := getattr(benchmark, section)())
+        print(f"{describe(new)}  [{time.perf_counter() - start:.0f} s]", file=sys.stderr)
+    if args.json:
+        print(json.dumps(figures))
+    if "latent" in figures:
+        draw([figures], args.plot)
+
+
+if __name__ == "__main__":
+    main()
