@@ -17,6 +17,10 @@ def run(args: argparse.Namespace) -> None:
 
     from latentgrm.training.pipeline import train
 
+    log_progress()
+    train(recipe)
+
+
+def log_progress() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("latentgrm").setLevel(logging.INFO)
-    train(recipe)

@@ -57,14 +57,31 @@ _LONGEST_WAIT = timedelta(hours=6)
 """Other processes wait while the first chunks the data or scores the judges."""
 
 
-def train(recipe: Recipe) -> dict[str, Any]:
-    """Run a recipe, print its report and return it. The judge is in `recipe.output_dir / "judge"`."""
+def start_run() -> PartialState:
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # Stock TRL trainers would report to the Hub.
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     state = PartialState(cpu=not torch.cuda.is_available(), timeout=_LONGEST_WAIT)
     if not state.is_main_process:
         logging.getLogger("latentgrm").setLevel(logging.ERROR)
+    return state
+
+
+def weights_key(name: str) -> Any:
+    """Something that changes when a model's weights do."""
+    try:
+        config_file = transformers.utils.cached_file(name, "config.json")
+        AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name} is not a model's folder or hub id: {error}") from None
+    if Path(name).is_dir():
+        return on_main_process(lambda: file_digests(Path(name), "*"))
+    return [name, Path(config_file).parent.name]  # The hub's cache names that folder by its commit.
+
+
+def train(recipe: Recipe) -> dict[str, Any]:
+    """Run a recipe, print its report and return it. The judge is in `recipe.output_dir / "judge"`."""
+    state = start_run()
     pipeline = _Pipeline(recipe, state.num_processes)
     with pipeline.run.locked(), redirect_stdout(sys.stderr):  # Trainers print their logs.
         report = pipeline.run_stages()
@@ -130,15 +147,7 @@ class _Pipeline:
 
             stage = self.run.stage("backbone", [content_key(texts), recipe.from_scratch, recipe.seed], build)
             return str(stage.path), stage.digest
-        name = recipe.model
-        try:
-            config_file = transformers.utils.cached_file(name, "config.json")
-            AutoConfig.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise InputError(f"{name} is not a model's folder or hub id: {error}") from None
-        if Path(name).is_dir():
-            return name, on_main_process(lambda: file_digests(Path(name), "*"))
-        return name, [name, Path(config_file).parent.name]  # The hub's cache names that folder by its commit.
+        return recipe.model, weights_key(recipe.model)
 
     def _prepare_data(self, splits: Splits) -> Stage:
         def build(folder: Path) -> None:
@@ -180,7 +189,7 @@ class _Pipeline:
             deciding_fields(self.recipe, name),
         ]
         stage = self.run.stage(name, inputs, build, on_all_processes=True)
-        _free_memory()
+        free_memory()
         return stage
 
     def _train_baseline(self, name: str, args: Any) -> tuple[Any, Callable]:
@@ -232,7 +241,7 @@ class _Pipeline:
         model.config.save_pretrained(folder)
 
     def _score(self, judges: dict[str, Stage], folder: Path) -> None:
-        _free_memory()
+        free_memory()
         split = "test" if (self.data.path / "test.jsonl").exists() else "validation"
         records = load_records(self.data.path / f"{split}.jsonl")
         scores = score_judges({name: stage.path for name, stage in judges.items()}, records)
@@ -241,7 +250,7 @@ class _Pipeline:
 
     def _autoencoder(self) -> TraceAutoencoder:
         """As the last finished phase left it."""
-        _free_memory()
+        free_memory()
         set_seed(self.recipe.seed)
         autoencoder = TraceAutoencoder(self._load(self.backbone), self.settings, self._lora())
         if self.stage1:
@@ -255,7 +264,7 @@ class _Pipeline:
         return self.recipe.lora and LoraConfig(task_type="CAUSAL_LM", **self.recipe.lora.model_dump())
 
 
-def _free_memory() -> None:
+def free_memory() -> None:
     """A finished trainer lives on in reference cycles, and the collector does not feel GPU memory."""
     if torch.cuda.is_available():
         gc.collect()

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import yaml
 from pydantic import BaseModel, Field, ValidationError, model_validator
@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from latentgrm.data.prompt import DEFAULT_TEMPLATE
 from latentgrm.protocol import InputError
 
+R = TypeVar("R", bound=BaseModel)
 Section = dict[str, Any]
 """Fields of a trainer's config, and `global_batch_size`."""
 
@@ -25,7 +26,7 @@ def refuse_unknown(keys: Iterable[str], known: Iterable[str]) -> None:
             raise InputError(f"unknown key {key!r}{hint}")
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _only_known_keys(cls, values: Any) -> Any:
@@ -34,7 +35,7 @@ class _Strict(BaseModel):
         return values
 
 
-class DataRecipe(_Strict):
+class DataRecipe(Strict):
     train: str | None = None
     """A file or a hub id."""
     generated: int | None = Field(default=None, gt=0)
@@ -55,7 +56,7 @@ class DataRecipe(_Strict):
         return self
 
 
-class JudgeRecipe(_Strict):
+class JudgeRecipe(Strict):
     """Arguments of `fit_settings`."""
 
     template: str = DEFAULT_TEMPLATE
@@ -67,7 +68,7 @@ class JudgeRecipe(_Strict):
     rubric_source: str = "the training data"
 
 
-class ChunkingRecipe(_Strict):
+class ChunkingRecipe(Strict):
     """Arguments of `Chunker`."""
 
     rate: float = Field(default=8, ge=1, allow_inf_nan=False)
@@ -75,7 +76,7 @@ class ChunkingRecipe(_Strict):
     spacy_model: str = "en_core_web_sm"
 
 
-class LoraRecipe(_Strict):
+class LoraRecipe(Strict):
     """Arguments of PEFT's `LoraConfig`."""
 
     r: int = Field(default=64, gt=0)
@@ -84,7 +85,7 @@ class LoraRecipe(_Strict):
     target_modules: str | list[str] = "all-linear"
 
 
-class Recipe(_Strict):
+class Recipe(Strict):
     output_dir: Path
     seed: int = Field(default=42, ge=0, lt=2**32)
     model: str | None = None
@@ -128,13 +129,17 @@ class Recipe(_Strict):
 
 def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """`overrides` are command-line words: `--seed 1 --stage2.learning_rate=1e-4`."""
+    return read_recipe(Recipe, path, overrides)
+
+
+def read_recipe(recipe_class: type[R], path: str | Path, overrides: Sequence[str] = ()) -> R:
     try:
         with Path(path).open("rb") as file:
             values = yaml.load(file, _UniqueKeyLoader)
         if not isinstance(values, dict):
             raise InputError("a recipe is a YAML mapping")
         _override(values, overrides)
-        return Recipe.model_validate(values)
+        return recipe_class.model_validate(values)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except (InputError, yaml.YAMLError) as error:

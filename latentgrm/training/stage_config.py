@@ -57,26 +57,39 @@ def stage_section(recipe: Recipe, name: str) -> Section:
 
 def deciding_fields(recipe: Recipe, name: str) -> Section:
     """The fields whose change makes a stage's output stale."""
-    return {
-        key: value
-        for key, value in stage_section(recipe, name).items()
-        if key not in _WITHOUT_EFFECT_ON_WEIGHTS
-    }
+    return without_incidentals(stage_section(recipe, name))
+
+
+def without_incidentals(section: Section) -> Section:
+    return {key: value for key, value in section.items() if key not in _WITHOUT_EFFECT_ON_WEIGHTS}
 
 
 def stage_config(recipe: Recipe, name: str, folder: Path, num_processes: int) -> Any:
-    config_class = CONFIG_CLASSES[name]
-    has_gpu = torch.cuda.is_available()
-    fields: Section = {"use_cpu": not has_gpu, "bf16": has_gpu, "dataloader_pin_memory": False, **_DEFAULTS}
+    fields: Section = {"output_dir": folder} | ({"phase": name} if name in PHASES else {})
     if name in BASELINES:
         fields |= {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
     else:
         fields["eval_strategy"] = "steps"
+    section = stage_section(recipe, name)
+    return trainer_config(CONFIG_CLASSES[name], name, fields, section, num_processes)
+
+
+def trainer_config(
+    config_class: Any, name: str, defaults: Section, section: Section, num_processes: int
+) -> Any:
+    """The user's `section` over `defaults`."""
+    has_gpu = torch.cuda.is_available()
+    fields = {
+        "use_cpu": not has_gpu,
+        "bf16": has_gpu,
+        "dataloader_pin_memory": False,
+        **_DEFAULTS,
+        **defaults,
+    }
     try:
-        section = stage_section(recipe, name)
         known = {field.name for field in dataclasses.fields(config_class)} | {"global_batch_size"}
         refuse_unknown(section, known.difference(_SET_BY_THE_PIPELINE))
-        fields |= section | {"output_dir": folder} | ({"phase": name} if name in PHASES else {})
+        fields |= section
         if global_size := fields.pop("global_batch_size", None):
             fields |= _split_batch(global_size, fields, num_processes)
         words = [f"--{key}={_as_argument(value)}" for key, value in fields.items() if value is not None]
