@@ -14,6 +14,7 @@ COMMANDS = {
     "judge": "Say which response of each pair is better.",
     "serve": "Serve a judge over HTTP, on vLLM.",
     "select": "Choose the best of each row's candidates, by consensus or with a judge.",
+    "self-improve": "Train a model on preferences among its own samples.",
     "sample-data": "Write records of the generated task.",
     "chunk": "Cut traces into the chunks that training compresses.",
 }

@@ -1,0 +1,196 @@
+"""Every stage of a self-improvement recipe. A rerun skips what is finished, and resumes training."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoTokenizer, set_seed
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
+
+from latentgrm.consensus.answers import Extractor
+from latentgrm.generation import Sampling
+from latentgrm.protocol import InputError
+from latentgrm.rewards import GroupReward
+from latentgrm.rewards.ranks import across_ranks, rank_and_count
+from latentgrm.self_improvement.metrics import overlap_scores, print_report
+from latentgrm.self_improvement.pairs import build_pairs, semantic_voting
+from latentgrm.self_improvement.prompts import read_prompts
+from latentgrm.self_improvement.recipe import SelfImprovementRecipe
+from latentgrm.self_improvement.sampling import open_policy
+from latentgrm.training.judge_folder import merged
+from latentgrm.training.pipeline import free_memory, start_run, weights_key
+from latentgrm.training.run_folder import (
+    RunFolder,
+    SealCheckpoints,
+    checkpoint_folder,
+    content_key,
+    last_checkpoint,
+    on_main_process,
+)
+from latentgrm.training.stage_config import trainer_config, without_incidentals
+
+logger = logging.getLogger(__name__)
+
+_ROWS = "rows.jsonl"
+_DPO = {"beta": 0.4, "num_train_epochs": 4, "per_device_train_batch_size": 4, "max_length": None}
+_SCHEDULE = {"learning_rate": 1e-6, "lr_scheduler_type": "cosine", "warmup_steps": 0.1, "weight_decay": 0.0}
+
+
+def self_improve(recipe: SelfImprovementRecipe) -> dict[str, Any]:
+    """Run a recipe, print its report and return it. The model is in `output_dir / method / "model"`."""
+    state = start_run()
+    pipeline = _Pipeline(recipe)
+    with pipeline.shared.locked(), redirect_stdout(sys.stderr):  # Trainers print their logs.
+        report = pipeline.run_stages()
+    if state.is_main_process:
+        print_report(report)
+    return report
+
+
+class _Pipeline:
+    """Methods share the samples and the first scores. Each has a folder for the rest."""
+
+    def __init__(self, recipe: SelfImprovementRecipe) -> None:
+        self.recipe = recipe
+        self.shared, self.own = RunFolder(recipe.output_dir), RunFolder(recipe.output_dir / recipe.method)
+        self.is_online = recipe.method == "grpo"
+        self.section = {"seed": recipe.seed} | (recipe.grpo if self.is_online else recipe.dpo)
+        self._config(recipe.output_dir)  # A mistake in the last stage should not show up at dawn.
+        self.prompts, self.test = read_prompts(recipe.data)
+
+    def run_stages(self) -> dict[str, Any]:
+        recipe = self.recipe
+        on_main_process(lambda: self.shared.claim(["before", "samples"]))
+        on_main_process(lambda: self.own.claim(["pairs", "model", "after"]))
+        weights = [weights_key(recipe.model), recipe.template_options]
+        report = {"method": recipe.method, "train_prompts": len(self.prompts), "test_prompts": len(self.test)}
+        report["before"] = self._score(self.shared, "before", recipe.model, weights)
+        voting = [recipe.extract, recipe.voting.model_dump()]
+        if recipe.method not in ("self-judging", "entropy") and Path(recipe.voting.encoder).is_dir():
+            voting.append(weights_key(recipe.voting.encoder))
+        if self.is_online:
+            rows, inputs = [{"prompt": prompt} for prompt in self.prompts], [voting, recipe.sampling]
+        else:
+            rows, inputs = self._pairs(weights, voting), []
+            report["pairs"] = len(rows)
+        inputs += [weights, content_key(rows), recipe.lora, without_incidentals(self.section)]
+        model = self.own.stage("model", inputs, partial(self._train, rows), on_all_processes=True)
+        free_memory()
+        report["after"] = self._score(self.own, "after", str(model.path), [model.digest, weights])
+        on_main_process(lambda: (self.own.path / "report.json").write_text(json.dumps(report, indent=1)))
+        return report
+
+    def _rows(self, run: RunFolder, name: str, inputs: Any, make: Callable[[], list[Any]]) -> list[Any]:
+        """A stage whose output is JSON Lines. All ranks call `make`."""
+
+        def build(folder: Path) -> None:
+            lines = [json.dumps(row) + "\n" for row in make()]
+            on_main_process(lambda: (folder / _ROWS).write_text("".join(lines)))
+
+        stage = run.stage(name, inputs, build, on_all_processes=True)
+        free_memory()
+        return [json.loads(line) for line in (stage.path / _ROWS).read_text().splitlines()]
+
+    def _generate(self, model: str, prompts: list[Any], **options: Any) -> list[Any]:
+        seed = self.recipe.seed + rank_and_count()[0]
+        sampling = Sampling(max_tokens=self.recipe.sampling.max_tokens, seed=seed, **options)
+        return across_ranks(partial(open_policy(self.recipe, model).generate, sampling=sampling), prompts)
+
+    def _score(self, run: RunFolder, name: str, model: str, weights: Any) -> dict[str, float]:
+        def answer() -> list[Any]:
+            replies = self._generate(model, [example.messages for example in self.test])
+            return [
+                {"prompt": example.messages, "reference": example.reference, "output": reply.text}
+                for example, (reply,) in zip(self.test, replies, strict=True)
+            ]
+
+        settings = self.recipe.sampling.model_dump(include={"max_tokens", "backend", "backend_options"})
+        rows, extract = (
+            self._rows(run, name, [weights, self.test, settings], answer),
+            Extractor(self.recipe.extract),
+        )
+        return overlap_scores([extract(row["output"]) for row in rows], [row["reference"] for row in rows])
+
+    def _pairs(self, weights: Any, voting: Any) -> list[Any]:
+        recipe = self.recipe
+
+        def sample() -> list[Any]:
+            options = recipe.sampling.model_dump(include={"n", "temperature", "top_p"})
+            drawn = zip(self.prompts, self._generate(recipe.model, self.prompts, **options), strict=True)
+            return [
+                {"prompt": prompt, "candidates": [reply.text for reply in replies if reply.finished]}
+                for prompt, replies in drawn
+            ]
+
+        rows = self._rows(
+            self.shared, "samples", [weights, self.prompts, recipe.sampling, recipe.seed], sample
+        )
+        samples = [row["candidates"] for row in rows]
+        make = partial(build_pairs, recipe, self.prompts, samples)
+        pairs = self._rows(self.own, "pairs", [weights, rows, voting], make)
+        counts = (
+            f"{len(pairs):,} pairs from {len(rows):,} prompts, "
+            f"with {sum(map(len, samples)):,} of {recipe.sampling.n * len(rows):,} samples finished"
+        )
+        if not pairs:
+            raise InputError(
+                f"{counts}. Samples were cut off (`sampling.max_tokens`), held no answer (`extract`), or did "
+                "not differ in score (`sampling.temperature`, `voting.rejected_from`)"
+            )
+        logger.info(counts)
+        return pairs
+
+    def _config(self, folder: Path) -> Any:
+        recipe, sampling = self.recipe, self.recipe.sampling
+        online = {
+            "num_generations": sampling.n,
+            "generation_batch_size": sampling.n * 4 * rank_and_count()[1],
+            "per_device_train_batch_size": 4,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "max_completion_length": sampling.max_tokens,
+            "top_k": 512 if sampling.backend == "vllm" else 0,  # There, TRL needs a bound beside top-p.
+            "use_vllm": sampling.backend == "vllm",
+            "chat_template_kwargs": recipe.template_options or None,
+        }
+        if "steps_per_generation" in self.section:
+            del online["generation_batch_size"]
+        name, config_class, own = ("grpo", GRPOConfig, online) if self.is_online else ("dpo", DPOConfig, _DPO)
+        defaults = {"output_dir": folder, **_SCHEDULE, **own}
+        config = trainer_config(config_class, name, defaults, self.section, rank_and_count()[1])
+        # A step of 1e-6 is lost in a bfloat16 weight, so only frozen weights are held that way.
+        config.model_init_kwargs = {"dtype": "bfloat16" if recipe.lora and config.bf16 else "float32"}
+        return config
+
+    def _train(self, rows: list[Any], folder: Path) -> None:
+        recipe = self.recipe
+        set_seed(recipe.seed)
+        parts = {
+            "args": self._config(checkpoint_folder(folder)),
+            "train_dataset": Dataset.from_list(rows),
+            "processing_class": AutoTokenizer.from_pretrained(recipe.model, padding_side="left"),
+            "peft_config": recipe.lora and LoraConfig(task_type="CAUSAL_LM", **recipe.lora.model_dump()),
+        }
+        if self.is_online:
+            trainer = GRPOTrainer(recipe.model, GroupReward(semantic_voting(recipe), name="voting"), **parts)
+        else:
+            trainer = DPOTrainer(recipe.model, **parts)
+        trainer.add_callback(SealCheckpoints())
+        trainer.train(resume_from_checkpoint=on_main_process(lambda: last_checkpoint(folder)))
+        if not trainer.state.global_step:
+            raise InputError(f"{len(rows):,} rows do not fill one batch. Lower the batch size")
+        trainer.model.config.use_cache = True  # Trainers turn it off.
+        if not recipe.lora:
+            trainer.save_model(str(folder))
+        if trainer.is_world_process_zero():
+            if recipe.lora:
+                merged(trainer.model).save_pretrained(folder)
+                trainer.processing_class.save_pretrained(folder)
+            (folder / "log.json").write_text(json.dumps(trainer.state.log_history, indent=1))

@@ -1,0 +1,65 @@
+"""The prompts to learn from, and those with references to be scored on."""
+
+import logging
+from functools import partial
+from typing import Any, NamedTuple
+
+from latentgrm.data.conversation import Messages, is_conversation, plain_text, read_turns
+from latentgrm.data.files import read_rows
+from latentgrm.data.split import instruction_hash, split_by_instruction
+from latentgrm.generation.chat import as_messages
+from latentgrm.protocol import InputError
+from latentgrm.self_improvement.recipe import PromptsRecipe
+
+logger = logging.getLogger(__name__)
+
+
+class Example(NamedTuple):
+    messages: Messages
+    reference: str | None
+
+    def text(self) -> str:
+        return "\n".join(message["content"] for message in self.messages)
+
+
+def read_prompts(data: PromptsRecipe) -> tuple[list[Messages], list[Example]]:
+    """Training prompts, each once and without its reference, and test examples that are not among them."""
+    train = _read(data, data.train, data.split)
+    if data.test or data.test_split:
+        test = [
+            example for example in _read(data, data.test or data.train, data.test_split) if example.reference
+        ]
+    else:
+        test = split_by_instruction([e for e in train if e.reference], data.test_fraction, Example.text)[1]
+    if not test:
+        raise InputError(
+            "too few rows have a `reference` to score against. "
+            "Name the column with `columns: reference=NAME`, or give a `test` file"
+        )
+    unseen = {instruction_hash(example.text()) for example in test}
+    prompts = {e.text(): e.messages for e in train if instruction_hash(e.text()) not in unseen}
+    if not prompts:
+        raise InputError("every training prompt is also a test prompt")
+    return list(prompts.values())[: data.max_train], test[: data.max_test]
+
+
+def _read(data: PromptsRecipe, source: str, split: str | None) -> list[Example]:
+    examples = []
+    for row in read_rows(source, data.columns, split, data.revision):
+        example = row.parse(partial(_parse, template=data.template))
+        if isinstance(example, InputError):
+            raise InputError(f"{row.location}: {example}")
+        examples.append(example)
+    return examples
+
+
+def _parse(fields: dict[str, Any], template: str) -> Example:
+    prompt, reference = fields.get("prompt", fields.get("instruction")), fields.get("reference")
+    if prompt is None or not str(prompt).strip():
+        raise InputError("missing prompt. Name your column with `columns: prompt=NAME`")
+    messages: Messages
+    if is_conversation(prompt):
+        messages = [{"role": role.lower(), "content": text} for role, text in read_turns(prompt, "prompt")]
+    else:
+        messages = as_messages(template.replace("{prompt}", plain_text(prompt, "prompt")))
+    return Example(messages, None if reference is None else plain_text(reference, "reference").strip())
