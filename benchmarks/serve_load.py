@@ -113,13 +113,10 @@ def main() -> int:
     gaps = [abs(verdict.p_a - offline[index].p_a) for index, verdict in outcome.verdicts.items()]
     growth = outcome.memory[-1] / outcome.memory[2] - 1  # The first three tenths warm the allocators up.
     p50, p90, p99 = np.percentile(outcome.latencies, [50, 90, 99])
-    print(
-        f"{args.clients} clients, {len(pairs):,} pairs, {outcome.hang_ups} hang-ups, {preemptions:,.0f} preemptions"
-    )
-    print(f"lost: {lost}; left in the engine: {left:g}")
-    print(
-        f"winner as on Transformers: {equal:,} ({equal / len(pairs):.2%}); largest gap in p_a: {max(gaps):.2g}"
-    )
+    print(f"{args.clients} clients, {len(pairs):,} pairs")
+    print(f"hang-ups: {outcome.hang_ups}; preemptions: {preemptions:,.0f}")
+    print(f"verdicts lost: {lost}; left in the engine: {left:g}")
+    print(f"winner as on Transformers: {equal / len(pairs):.2%}; largest gap in p_a: {max(gaps):.2g}")
     print(
         f"memory at each tenth, MiB: {' '.join(str(size >> 20) for size in outcome.memory)} ({growth:+.2%})"
     )

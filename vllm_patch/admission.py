@@ -100,7 +100,8 @@ def admit(
 def _read_arguments(params: Any) -> LatentArguments | None:
     if not isinstance(params, SamplingParams):
         return None
-    ours = {name: value for name, value in (params.extra_args or {}).items() if "latent" in str(name)[:7]}
+    given = params.extra_args or {}
+    ours = {name: value for name, value in given.items() if str(name).lstrip("_").startswith("latent")}
     if not ours:
         return None
     try:

@@ -57,6 +57,8 @@ class VllmBackend:
             raise InputError(f"vLLM refuses these settings: {'; '.join(causes).strip()}") from None
 
     def run(self, plans: Sequence[Plan[T]]) -> list[T]:
+        from vllm.exceptions import VLLMValidationError
+
         engine = self.llm.llm_engine
         for index, plan in enumerate(plans):
             try:
@@ -79,8 +81,11 @@ class VllmBackend:
             round_ = _Round(index, requests)
             for place, request in enumerate(requests):
                 request_id = f"rollout-{next(self._request_numbers)}"
-                engine.add_request(request_id, *to_engine(request, self.settings))
                 running[request_id] = (round_, place)
+                try:
+                    engine.add_request(request_id, *to_engine(request, self.settings))
+                except VLLMValidationError as error:
+                    raise InputError(f"pair {index}: {error}") from None
 
         try:
             while waiting or running:

@@ -6,6 +6,7 @@ from itertools import count
 from unittest.mock import patch
 
 from latentgrm.judging.plan import single_round
+from latentgrm.judging.vllm_requests import from_engine, to_engine
 
 
 def compare_many(judge, records, options):
@@ -18,6 +19,25 @@ def greedy_tokens(judge, prompt, max_tokens):
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
     (output,) = judge.source.backend.llm.generate({"prompt_token_ids": list(prompt)}, params, use_tqdm=False)
     return list(output.outputs[0].token_ids)
+
+
+def token_ids_in_engine(judge, request):
+    """The ids that stand in the engine for a rollout's prompt and latents. It leaves the cache empty."""
+    backend = judge.source.backend
+    (output,) = backend.llm.generate(*to_engine(request, backend.settings), use_tqdm=False)
+    assert backend.llm.reset_prefix_cache()
+    return (*output.prompt_token_ids, *output.outputs[0].token_ids)
+
+
+def roll_beside_ordinary_requests(judge, requests):
+    """One ordinary request wants wider logprobs than a latent row has, and one wants none."""
+    from vllm import SamplingParams
+
+    backend = judge.source.backend
+    prompts, params = zip(*(to_engine(request, backend.settings) for request in requests), strict=True)
+    ordinary = [SamplingParams(max_tokens=3, logprobs=15), SamplingParams(max_tokens=6, ignore_eos=True)]
+    outputs = backend.llm.generate([*prompts, *prompts[:2]], [*params, *ordinary], use_tqdm=False)
+    return [from_engine(*pair, backend.settings) for pair in zip(requests, outputs, strict=False)]
 
 
 def with_preemption(judge, period, function, *args):

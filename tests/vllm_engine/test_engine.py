@@ -1,6 +1,7 @@
 """The plugin in a real engine, against Transformers."""
 
 from dataclasses import replace
+from itertools import permutations
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from latentgrm.latent import Trajectory
 from tests.vllm_engine import harness, remote
 from tests.vllm_engine.parity import (
     SMALL_ENGINE,
+    assert_matches_transformers,
     check_rollouts,
     crowding_requests,
     random_latents,
@@ -59,28 +61,32 @@ def test_resuming_at_any_step_changes_nothing(engine, awkward_judge, settings):
     assert counters["vllm:num_preemptions"] == len(rollout.trajectory) + len(settings.closing_ids)
 
 
-def test_placeholders_in_the_prefix_cache_poison_nothing(engine, check, awkward_judge, settings):
+@pytest.mark.parametrize("given", [True, False])
+def test_placeholders_in_the_prefix_cache_poison_nothing(engine, check, awkward_judge, settings, given):
     """Latents and real tokens that spell the same ids must never share a block, whichever came first."""
-    prompt = random_prompt(40, seed=7)
-    given = random_latents(32, settings, seed=1)
-    spelled = (*prompt, *given.token_ids[:, 0].tolist())
-    as_text = RolloutRequest(prompt=spelled, max_steps=0)
-    as_latents = RolloutRequest(prompt=prompt, max_steps=32, prefix=given)
-    reweighted = replace(as_latents, prefix=Trajectory(given.token_ids, given.weights.flip(-1)))
-    check([as_text])
-    for request in (as_latents, reweighted):
-        _, counters = check([request])
-        assert counters["vllm:prefix_cache_hits"] == 32
+    latents = random_latents(32, settings, seed=1) if given else None
+    thinking = RolloutRequest(prompt=random_prompt(40, seed=7), min_steps=32, max_steps=32, prefix=latents)
+    spelled = engine(remote.token_ids_in_engine, thinking)[:70]
+    (made,), _ = check([thinking])
+    (token,) = engine(remote.greedy_tokens, spelled, 1)
+    assert token == awkward_judge[1](torch.tensor([spelled])).logits[0, -1].argmax()
 
-    prompt = random_prompt(40, seed=8)
-    (made,), _ = check([RolloutRequest(prompt=prompt, min_steps=32, max_steps=32)])
-    spelled = (*prompt, *made.trajectory.token_ids[:, 0].tolist())
-    _, counters = check([RolloutRequest(prompt=spelled, max_steps=0)])
-    assert counters["vllm:prefix_cache_hits"] == 32
-    model = awkward_judge[1]
-    assert engine(remote.greedy_tokens, spelled[:70], 1) == [
-        model(torch.tensor([spelled[:70]])).logits[0, -1].argmax()
-    ]
+    # The same placeholders with other weights, and as text. Only the prompt's first block is theirs to reuse.
+    sharper = Trajectory(made.trajectory.token_ids, (20 * made.trajectory.weights).softmax(-1))
+    reweighted, as_text = replace(thinking, prefix=sharper), RolloutRequest(prompt=spelled, max_steps=0)
+    for first, second in permutations([thinking, reweighted, as_text], 2):
+        assert engine(remote.token_ids_in_engine, second)[:70] == spelled
+        check([first])
+        assert check([second])[1]["vllm:prefix_cache_hits"] == 32
+
+
+def test_rollouts_are_unchanged_beside_ordinary_requests(engine, awkward_judge):
+    prompt = random_prompt(5, seed=0)
+    requests = [RolloutRequest(prompt=prompt, min_steps=steps, max_steps=steps) for steps in (0, 2, 8)]
+    for request, rollout in zip(
+        requests, engine(remote.roll_beside_ordinary_requests, requests), strict=True
+    ):
+        assert_matches_transformers(*awkward_judge[1:], request, rollout)
 
 
 def test_continuing_a_thought_reuses_its_cache(check, settings):
@@ -105,5 +111,8 @@ def test_a_failed_run_leaves_the_engine_empty(engine, check, settings):
     good = RolloutRequest(prompt=random_prompt(9, 0), max_steps=5)
     with pytest.raises(InputError, match="max_model_len is 256"):
         check([good, replace(good, prompt=random_prompt(250, 0))])
+    foreign = Trajectory(torch.full((1, settings.top_k), 10**6), torch.ones(1, settings.top_k))
+    with pytest.raises(InputError, match="vocabulary"):
+        check([good, replace(good, prefix=foreign)])
     assert engine(remote.unfinished_after_interrupt, [good] * 3) == 0
     check([good])
