@@ -4,6 +4,7 @@ A step's cost is linear in the length so far, so steps sampled at the middle of 
 """
 
 import statistics
+import sys
 from collections.abc import Callable, Generator
 from functools import partial
 from itertools import pairwise
@@ -28,6 +29,8 @@ from latentgrm.latent import label_log_odds, latent_step, mix
 
 _BATCH_SIZES = {"cpu": (1, 2, 4, 8, 16, 32), "cuda": (8, 16, 32, 48, 64, 96, 128, 192)}
 _SAMPLED_STEPS = 5
+_PATIENCE = 6
+"""Seconds for each repeat asked for. A baseline that takes longer is repeated fewer times."""
 
 
 def best_batch(work: Workload, seconds: Callable[[int], float]) -> tuple[int, float]:
@@ -36,6 +39,9 @@ def best_batch(work: Workload, seconds: Callable[[int], float]) -> tuple[int, fl
     for size in _BATCH_SIZES[work.model.device.type]:
         try:
             tried[size] = seconds(size) / size
+            print(
+                f"  {seconds.__qualname__.split('.')[0]}, {size} pairs: {tried[size]:.3g} s", file=sys.stderr
+            )
         except torch.OutOfMemoryError:
             break
         times = list(tried.values())
@@ -48,7 +54,8 @@ def best_batch(work: Workload, seconds: Callable[[int], float]) -> tuple[int, fl
 def _in_full(work: Workload, judge: Callable[[Tensor], object], size: int, repeats: int) -> tuple[int, float]:
     while True:
         try:
-            return size, median_seconds(partial(judge, work.prompt_ids(size)), repeats) / size
+            run = partial(judge, work.prompt_ids(size))
+            return size, median_seconds(run, repeats, _PATIENCE * repeats) / size
         except torch.OutOfMemoryError:  # It fitted at the middle, but not at the end.
             size = size * 7 // 8
 
@@ -69,8 +76,8 @@ def _filled_cache(work: Workload, rows: int, length: int) -> DynamicCache:
 
 def stock_prefill(work: Workload, repeats: int) -> tuple[int, float]:
     def seconds(size: int) -> float:
-        prompts = work.prompt_ids(size)
-        return median_seconds(lambda: work.model(prompts, use_cache=True, logits_to_keep=1), repeats)
+        run = partial(work.model, work.prompt_ids(size), use_cache=True, logits_to_keep=1)
+        return median_seconds(run, repeats, _PATIENCE * repeats)
 
     seconds(1)
     return best_batch(work, seconds)

@@ -80,8 +80,9 @@ class Benchmark:
 
     def votes(self) -> Figures:
         counts = range(1, 10, 2 if self.quick else 1)
-        seconds = {votes: self._latent(self._side_pairs, self.side_repeats, votes) for votes in counts}
-        return {"votes": {"pairs": self.side_count, "seconds": seconds}}
+        pairs = self.work.pairs([PROMPT_TOKENS] * self.count) if self.on_gpu else self._side_pairs
+        seconds = {votes: self._latent(pairs, self.side_repeats, votes) for votes in counts}
+        return {"votes": {"pairs": len(pairs), "seconds": seconds}}
 
     def equal_length(self) -> Figures:
         """Both kinds of judge on our engine, for 75 steps: what a latent step costs beside a token."""

@@ -1,5 +1,6 @@
 """The model, the pairs and the clock that the judging benchmarks share."""
 
+import math
 import random
 import re
 import statistics
@@ -100,10 +101,11 @@ def now() -> float:
     return time.perf_counter()
 
 
-def median_seconds(work: Callable[[], object], repeats: int) -> float:
-    def once() -> float:
+def median_seconds(work: Callable[[], object], repeats: int, patience: float = math.inf) -> float:
+    """Stops repeating once it has taken `patience` seconds."""
+    times: list[float] = []
+    while len(times) < repeats and sum(times) < patience:
         start = now()
         work()
-        return now() - start
-
-    return statistics.median(once() for _ in range(repeats))
+        times.append(now() - start)
+    return statistics.median(times)

@@ -172,6 +172,13 @@ def test_bfloat16_on_a_cpu_is_close_to_float32(kind, changes, monkeypatch):
     assert_close_when_replayed(TransformersBackend(model.bfloat16(), SETTINGS), plans, expected)
 
 
+def test_a_state_that_the_config_does_not_declare_is_found():
+    model = tiny_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output.cumsum(1))
+    with pytest.raises(decoder.UnsharableError, match="from token to token"):
+        Decoder(model, compile=False)
+
+
 def test_large_attention_scores_survive_bfloat16():
     """Qwen2's biases give all keys a large common part."""
     torch.manual_seed(0)
@@ -310,6 +317,9 @@ def test_loading_keeps_the_dtype_and_names_bad_options(tmp_path):
     ]:
         with pytest.raises(InputError, match=cause):
             TransformersBackend.load(tmp_path, SETTINGS, **options)
+    tiny_model(num_hidden_layers=3).config.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="lacks 11 of its weights"):
+        TransformersBackend.load(tmp_path, SETTINGS)
     (tmp_path / "model.safetensors").write_text("damaged")
     with pytest.raises(InputError, match="cannot load the weights"):
         TransformersBackend.load(tmp_path, SETTINGS)

@@ -106,9 +106,13 @@ class TransformersBackend:
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"cannot use the device {device!r}: {error}") from None
         try:
-            model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype or "auto", trust_remote_code=False)
+            model, report = AutoModelForCausalLM.from_pretrained(
+                path, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
+            )
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(f"cannot load the weights of {path}: {error}") from None
+        if missing := report["missing_keys"]:  # Transformers would leave them random.
+            raise InputError(f"{path} lacks {len(missing)} of its weights, such as {min(missing)}")
         return cls(model.to(device), settings, **(cls.best_options(model) | options))
 
     @staticmethod
