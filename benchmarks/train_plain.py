@@ -18,7 +18,7 @@ _SLOT, _IGNORED = -1, -100
 
 
 class PlainStage1(nn.Module):
-    """A frozen half has no adapter, as if an earlier one had been merged, and keeps no activations it can spare."""
+    """A frozen half has no adapter, as if an earlier one had been merged."""
 
     def __init__(
         self, backbone: Any, settings: JudgeSettings, lora: LoraConfig, phase: str, checkpointing: bool

@@ -1,7 +1,7 @@
 """Stage 1 under LoRA at real lengths: `Stage1Trainer` against a plain version of the paper's procedure.
 
-Each version has a process of its own. Each phase runs for three epochs from the same weights, on the same batches and
-frontiers, with dropout off, so the losses can be compared step by step.
+Each version has a process of its own. Each phase runs for three epochs from the same weights, on the
+same batches and frontiers, with dropout off, so the losses can be compared step by step.
 """
 
 import argparse
@@ -36,7 +36,7 @@ LORA = LoraConfig(r=64, lora_alpha=128, target_modules="all-linear", task_type="
 
 
 def make_dataset(count: int, vocabulary: int, scale: float) -> Dataset:
-    """Random tokens, since the cost depends on lengths alone. Those vary by up to a third around the means."""
+    """Random tokens: the cost depends on lengths alone, which vary by up to a third around the means."""
     draw = random.Random(0)
     spreads = [scale * (2 / 3 + 2 / 3 * (index + 0.5) / count) for index in range(count)]
     rows = []

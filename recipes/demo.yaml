@@ -6,9 +6,9 @@ lora: null
 muon: true  # AdamW needs several times as many steps to learn to compare two words.
 
 data:
-  generated: 14000
-  test_fraction: 0.0715
-  validation_fraction: 0.077
+  generated: 10000
+  test_fraction: 0.1
+  validation_fraction: 0.112
 
 judge:
   template: "{instruction}\nRubric:\n{rubric}\nResponse A:\n{response_a}\nResponse B:\n{response_b}"
@@ -25,10 +25,12 @@ trainer:
   logging_steps: 0.1
   save_steps: 0.25
 
-verdict_only:
+verdict_only:  # As many examples as Stage 2 gets.
   max_steps: 2000
+  per_device_train_batch_size: 16
+  learning_rate: 3.0e-3
 explicit:
-  max_steps: 1000
+  max_steps: 700
 
 # A backbone trained from scratch knows nothing yet, so Stage 1 starts from the explicit judge. That one is
 # so confident that the encoder's softmax would saturate: the anchor loss keeps it from collapsing.
@@ -43,6 +45,7 @@ anchor:
   learning_rate: 3.0e-3
 
 stage2:
-  max_steps: 1000
+  max_steps: 2000
   per_device_train_batch_size: 16
   learning_rate: 3.0e-3
+  kl_weight: 4.0  # Few of a thought's tokens depend on the pair, and they must outweigh the read-outs' noise.

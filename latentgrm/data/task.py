@@ -95,8 +95,8 @@ def _analysis(side: str, requirements: Requirements, description: Description) -
     for number, ((name, required), tag) in enumerate(zip(requirements, _TAGS, strict=True), 1):
         state = "Met" if description[name] == required else "Not Met"
         lines.append(
-            f"- Criterion {number} {tag}: Justification: Its {name} is {description[name]} "
-            f"and must be {required} ({state})"
+            f"- Criterion {number} {tag}: Justification: Its {name} is {description[name]}. "
+            f"It must be {required} ({state})"
         )
     return "\n".join(lines)
 
@@ -104,7 +104,9 @@ def _analysis(side: str, requirements: Requirements, description: Description) -
 def _trace(
     requirements: Requirements, a: Description, b: Description, winner: str, by_hard_rule: bool
 ) -> str:
-    reason = "alone keeps the hard rule" if by_hard_rule else "meets more principles"
+    # Equally long: chunks are budgeted over the whole trace, so a longer ending would move earlier cuts,
+    # which a tiny judge cannot foresee.
+    reason = "wins on the hard rule" if by_hard_rule else "wins on the two principles"
     return (
         "--- Compliance Check ---\n"
         f"Identified Gatekeeper Criterion: The {requirements[0][0]} must be {requirements[0][1]}.\n\n"

@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from latentgrm.judging.transformers_backend.decoder import evaluating
 from latentgrm.protocol import InputError
 
 SOFT = -1
@@ -78,6 +79,13 @@ def use_packed_attention(model: Any) -> None:
     layer_types = set(getattr(model.config, "layer_types", None) or ())
     if others := layer_types - {"full_attention", "sliding_attention"}:
         raise InputError(f"Backbones with {min(others)} layers cannot be trained: a slot needs a mask.")
+    if not model._supports_sdpa or getattr(model.config, "attn_logit_softcapping", None):
+        raise InputError("Backbones whose attention scores are capped or biased cannot be trained.")
+    with evaluating(model):
+        token_ids = torch.ones(1, 1, dtype=torch.long, device=model.device)
+        plain_logits = model.get_output_embeddings()(model.get_decoder()(token_ids).last_hidden_state)
+        if not torch.allclose(model(token_ids).logits.float(), plain_logits.float(), rtol=1e-3, atol=1e-4):
+            raise InputError("Backbones whose logits are capped or rescaled cannot be trained.")
     AttentionInterface.register(_ATTENTION, _attend)
     AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
     model.config._attn_implementation = _ATTENTION

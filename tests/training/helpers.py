@@ -95,9 +95,9 @@ def trained_weights(trainer):
     }
 
 
-def plain_chat_model():
+def plain_chat_model(tokenizer=None):
     """A tied Llama whose tokenizer, like SmolLM2's, has no `<think>` tokens."""
-    spec = task_tokenizer().backend_tokenizer.to_str().replace("think>", "spare>")
+    spec = (tokenizer or task_tokenizer()).backend_tokenizer.to_str().replace("think>", "spare>")
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(spec),
         eos_token="<|end|>",

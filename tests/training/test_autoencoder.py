@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from latentgrm.protocol import InputError
 from latentgrm.training.examples import Example
@@ -75,3 +76,17 @@ def test_a_row_beyond_a_sliding_window_is_refused():
     model = autoencoder(use_sliding_window=True, sliding_window=8, max_window_layers=0)
     with pytest.raises(InputError, match="sliding window of 8"):
         model.encode([EXAMPLE])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "cause"),
+    [
+        ("granite", {"logits_scaling": 4.0}, "logits are capped or rescaled"),
+        ("gemma2", {}, "scores are capped"),
+    ],
+)
+def test_a_backbone_that_would_train_wrongly_is_refused(model_type, fields, cause):
+    shape = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape, **fields))
+    with pytest.raises(InputError, match=cause):
+        use_packed_attention(model)

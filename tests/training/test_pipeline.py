@@ -88,7 +88,7 @@ def test_only_what_depends_on_a_change_is_rebuilt(rerun, tmp_path):
 
 def test_edited_data_is_not_mistaken_for_the_old(rerun, finished, tmp_path):
     text = (finished[1].parent / "records.jsonl").read_text()
-    (tmp_path / "edited.jsonl").write_text(text.replace("meets more", "meets most"))
+    (tmp_path / "edited.jsonl").write_text(text.replace("wins on", "leads on"))
     assert rerun("--data.train", str(tmp_path / "edited.jsonl")) == [*STAGES, "report"]
 
 

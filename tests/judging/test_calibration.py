@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+
+from latentgrm import LatentJudge
+from latentgrm.data import task
+from latentgrm.data.records import parse_record
+from latentgrm.evaluation.controls import with_shuffled_latents
+from latentgrm.evaluation.scoring import wilson_interval
+from latentgrm.judging.calibration import calibrate, choose_exits, choose_vote_margin
+
+CANDIDATES = [0, 4, 8, 12]
+
+
+def simulate(count, seed):
+    """Read-outs that are noise at first, then tell the easy half of the pairs, then nearly all."""
+    rng = np.random.default_rng(seed)
+    easy = rng.random(count) < 0.5
+    signal = np.stack([0 * easy, 0 * easy, 6 * easy, 3 + 3 * easy], axis=1)
+    return signal + rng.normal(size=signal.shape)
+
+
+def test_exits_keep_their_promise_on_new_pairs():
+    harm, steps = [], []
+    for seed in range(30):
+        exits = choose_exits(
+            simulate(999, seed), np.ones(999, bool), np.full(999, 16.0), CANDIDATES, allowance=5
+        )
+        unseen = simulate(4000, 100 + seed)
+        support, taken = np.ones(4000), np.full(4000, 16)
+        for early_exit in reversed(exits):
+            column = unseen[:, CANDIDATES.index(early_exit.steps)]
+            leaves = np.abs(column) >= early_exit.margin
+            support[leaves], taken[leaves] = column[leaves], early_exit.steps
+        harm.append((support <= 0).mean())
+        steps.append(taken.mean())
+    assert 0 < np.mean(harm) <= 0.0055
+    assert np.mean(steps) < 11
+
+
+def test_read_outs_that_tell_nothing_give_no_exit():
+    noise = np.random.default_rng(0).normal(size=(1000, 4))
+    assert choose_exits(noise, np.ones(1000, bool), np.full(1000, 16.0), CANDIDATES, allowance=5) == ()
+
+
+def test_votes_are_spent_only_where_they_helped():
+    support = np.array([-0.1, 0.2, -0.3, 2.0, -3.0, 4.0])
+    assert choose_vote_margin(support, np.array([1, 1, 1, 0, 0, 1], bool)) == pytest.approx(0.3)
+    assert choose_vote_margin(support, support > 0) == 0
+
+
+def test_too_few_pairs_leave_a_judge_uncalibrated(random_judge):
+    source = LatentJudge.from_pretrained(random_judge).source
+    records = [parse_record(row) for row in task.generate_records(9, seed=0)]
+    assert calibrate(records, source.encoder, source.backend, 12, tolerance=0.05) is None
+    assert calibrate(records, source.encoder, source.backend, 12, tolerance=0.5).early_exits
+
+
+@pytest.mark.parametrize("protocol", ["adaptive", "paper"])
+def test_a_verdict_replays_from_its_thoughts(random_judge, protocol):
+    judge = LatentJudge.from_pretrained(random_judge, protocol=protocol)
+    rows = list(task.generate_records(3, seed=0))
+    verdicts = judge.compare_many(rows, trajectories=True)
+    replayed = judge.replay_many(rows, verdicts)
+    assert [verdict.p_a for verdict in replayed] == pytest.approx(
+        [verdict.p_a for verdict in verdicts], abs=1e-4
+    )
+
+
+def test_the_shuffled_control_uses_other_thoughts(random_judge):
+    judge = LatentJudge.from_pretrained(random_judge)
+    pairs = [parse_record(row).pair for row in task.generate_records(2, seed=0)]
+    own = judge.compare_many(pairs, votes=1)[0].p_a
+    assert with_shuffled_latents(judge, [pairs[0], pairs[0]])[0].p_a == pytest.approx(own, abs=1e-4)
+    assert with_shuffled_latents(judge, pairs)[0].p_a != pytest.approx(own, abs=1e-3)
+
+
+def test_wilson_interval():
+    assert wilson_interval(0.9, 100) == pytest.approx((0.8256, 0.9448), abs=1e-4)
