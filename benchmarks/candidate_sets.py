@@ -1,30 +1,33 @@
 """Public sets of several candidates a prompt, for the consensus benchmarks."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from sacrebleu import corpus_bleu, sentence_chrf
 
-from latentgrm.consensus.answers import Extractor
+from latentgrm.consensus.answers import Extract
 from latentgrm.consensus.method import Group
 from latentgrm.data.files import read_rows
 
-LETTERS = r"answer is\W*(\w+)"
+
+def stated_letters(text: str) -> str:
+    return "".join(re.findall(r"answer is\W*(\w+)", text)[-1:]).lower()
 
 
 @dataclass(frozen=True)
 class CandidateSet:
     groups: list[Group]
-    extract: str | None
+    extract: Extract
     merit: list[list[float]]
     """Of each candidate alone: whether it is right, or its chrF."""
     measure: Callable[[list[int | None]], float]
     """The set's metric for one choice a group."""
 
 
-def _graded(groups: list[Group], extract: str | None, correct: list[list[float]]) -> CandidateSet:
+def _graded(groups: list[Group], extract: Extract, correct: list[list[float]]) -> CandidateSet:
     def accuracy(choices: list[int | None]) -> float:
         right = sum(own[index] for own, index in zip(correct, choices, strict=True) if index is not None)
         return 100 * right / len(choices)
@@ -73,6 +76,7 @@ def cruxeval(folder: Path) -> CandidateSet:
 def last_letters(folder: Path) -> CandidateSet:
     rows = [row.fields for row in read_rows(next(folder.glob("esc_last_letters/*.jsonl")))]
     groups = [Group(row["generated_answer"], row["question"]) for row in rows]
-    extract = Extractor(LETTERS)
-    correct = [[float(extract(text) == row["answer"]) for text in row["generated_answer"]] for row in rows]
-    return _graded(groups, LETTERS, correct)
+    correct = [
+        [float(stated_letters(text) == row["answer"]) for text in row["generated_answer"]] for row in rows
+    ]
+    return _graded(groups, stated_letters, correct)

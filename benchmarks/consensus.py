@@ -24,6 +24,7 @@ from latentgrm.consensus import (
     Selection,
     SemanticVoting,
 )
+from latentgrm.consensus.answers import Extract
 from latentgrm.consensus.embedding import Embed
 from latentgrm.consensus.method import Group
 
@@ -72,7 +73,7 @@ class SimulatedJudge:
         return float(0.5 + 0.5 * np.tanh(random.Random(repr(seed)).gauss(evidence / 2, _JUDGE_NOISE)))
 
 
-def methods(encoder: Embed, judge: SimulatedJudge, extract: str | None) -> dict[str, Method]:
+def methods(encoder: Embed, judge: SimulatedJudge, extract: Extract) -> dict[str, Method]:
     def rcs(**options: object) -> Method:
         return RadialConsensus(encoder, extract=extract, **options)
 

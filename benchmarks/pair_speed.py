@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from candidate_sets import LETTERS, last_letters, wmt22
+from candidate_sets import last_letters, stated_letters, wmt22
 from sklearn.cluster import HDBSCAN
 
 from latentgrm.consensus import BestOfN, Encoder, Group, SemanticVoting
-from latentgrm.consensus.answers import Extractor
+from latentgrm.consensus.answers import Extract, Extractor
 from latentgrm.consensus.pairs import Choice, voted_pair
 from latentgrm.generation import ChatJudge, Sampling
 
@@ -24,7 +24,7 @@ _TIE = 1e-5
 _JUDGED_PROMPTS, _JUDGE_TOKENS = 2, 32
 
 
-def plain_loop(model: Any, groups: list[Group], extract: str | None) -> list[dict[str, float]]:
+def plain_loop(model: Any, groups: list[Group], extract: Extract) -> list[dict[str, float]]:
     """One encoder batch and one HDBSCAN a prompt. Returns each voter's cosine to its cluster's centroid."""
     extractor, results = Extractor(extract), []
     for group in groups:
@@ -55,7 +55,7 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
     return function(*args), time.process_time() - start
 
 
-def build_pairs(encoder: Encoder, groups: list[Group], extract: str | None) -> list[tuple[dict, Choice]]:
+def build_pairs(encoder: Encoder, groups: list[Group], extract: Extract) -> list[tuple[dict, Choice]]:
     votes = SemanticVoting(encoder, extract=extract).votes(groups)
     return [(vote.answers, voted_pair(vote, "cluster")) for vote in votes]
 
@@ -71,7 +71,7 @@ def main() -> None:
     print("| Samples | Plain loop, ms a prompt | LatentGRM | Ratio | Same pair |\n| --- |" + " ---: |" * 4)
     for name, groups, extract in (
         ("Last letters, 40 whole samples", letters, None),
-        ("Last letters, 40 extracted answers", letters, LETTERS),
+        ("Last letters, 40 extracted answers", letters, stated_letters),
         ("WMT22, 9 systems", wmt22(args.data, args.prompts).groups, None),
     ):
         plain, slow = timed(plain_loop, encoder.model, groups, extract)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -82,6 +82,14 @@ class LocalChat(ChatModel):
                 )
         return prompts
 
+    def _end_tokens(self, configured: int | list[int] | None) -> list[int]:
+        ends = [*(configured if isinstance(configured, list) else [configured]), self.tokenizer.eos_token_id]
+        return [token for token in ends if token is not None]
+
+    def _completion(self, tokens: Sequence[int], ends: list[int]) -> Completion:
+        end = next((place for place, token in enumerate(tokens) if token in ends), None)
+        return Completion(self.tokenizer.decode(tokens[:end], skip_special_tokens=True), end is not None)
+
 
 class TransformersChat(LocalChat):
     def __init__(
@@ -103,9 +111,7 @@ class TransformersChat(LocalChat):
             model = AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the weights of {self.name}: {error}") from None
-        ends = model.generation_config.eos_token_id
-        ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
-        ends = [token for token in ends if token is not None]
+        ends = self._end_tokens(model.generation_config.eos_token_id)
         model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=ends[0])
         return model.to(device)
 
@@ -148,13 +154,7 @@ class TransformersChat(LocalChat):
             use_cache=True,
             **(noise if sampling.temperature else {}),
         )
-        completions = []
-        for tokens in output[:, width:].tolist():
-            end = next((place for place, token in enumerate(tokens) if token in ends), None)
-            completions.append(
-                Completion(self.tokenizer.decode(tokens[:end], skip_special_tokens=True), end is not None)
-            )
-        return completions
+        return [self._completion(tokens, ends) for tokens in output[:, width:].tolist()]
 
 
 class VllmChat(LocalChat):
@@ -179,10 +179,12 @@ class VllmChat(LocalChat):
         return LLM(self.name, **self.engine_options)
 
     def _generate(self, conversations: list[Messages], sampling: Sampling) -> list[list[Completion]]:
-        prompts = self._prompts(conversations, sampling, self.llm.llm_engine.model_config.max_model_len)
+        config = self.llm.llm_engine.model_config
+        prompts = self._prompts(conversations, sampling, config.max_model_len)
         from vllm import SamplingParams
 
         draws = sampling.n if sampling.temperature else 1
+        ends = self._end_tokens(config.try_get_generation_config().get("eos_token_id"))
         # vLLM seeds a request's samples with consecutive numbers. Prompts must not share their noise.
         parameters = [
             SamplingParams(
@@ -190,13 +192,14 @@ class VllmChat(LocalChat):
                 temperature=sampling.temperature,
                 top_p=sampling.top_p,
                 max_tokens=sampling.max_tokens,
+                stop_token_ids=ends,  # An engine in this process would overlook all but the tokenizer's.
+                detokenize=False,
                 seed=(sampling.seed * len(prompts) + index) * draws,
             )
             for index in range(len(prompts))
         ]
         replies = self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], parameters)
         return [
-            [Completion(output.text, output.finish_reason != "length") for output in reply.outputs]
-            * (sampling.n // draws)
+            [self._completion(output.token_ids, ends) for output in reply.outputs] * (sampling.n // draws)
             for reply in replies
         ]

@@ -1,5 +1,6 @@
 """From TRL's flat rows on each rank to whole groups, and back."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple, Self
@@ -10,6 +11,8 @@ from latentgrm.consensus.method import Group, Method, Selection, Spread, here, r
 from latentgrm.data.conversation import Text
 from latentgrm.protocol import InputError
 from latentgrm.rewards.ranks import across_ranks, gather, rank_and_count
+
+logger = logging.getLogger(__name__)
 
 
 class _Row(NamedTuple):
@@ -95,6 +98,12 @@ class GroupReward:
             )
         # From here on, all ranks hold the same rows, and so meet the same faults.
         rows = [row for share in shares for row in share]
+        if rows and all(row.is_cut_off for row in rows):
+            logger.warning(
+                "%s: every completion was cut off, and scores 0. "
+                "Raise max_completion_length, or pass finished_only=False",
+                self.__name__,
+            )
         groups = _cut_into_groups(rows, size)
         selections = self._select(groups, spread, trainer_state and trainer_state.global_step)
         if log_metric:

@@ -62,8 +62,10 @@ class _Pipeline:
         self.shared, self.own = RunFolder(recipe.output_dir), RunFolder(recipe.output_dir / recipe.method)
         self.is_online = recipe.method == "grpo"
         self.section = {"seed": recipe.seed} | (recipe.grpo if self.is_online else recipe.dpo)
-        self._config(recipe.output_dir)  # A mistake in the last stage should not show up at dawn.
+        config = self._config(recipe.output_dir)  # A mistake in the last stage should not show up at dawn.
         self.prompts, self.test = read_prompts(recipe.data)
+        if self.is_online and len(self.prompts) * config.num_generations < config.generation_batch_size:
+            raise InputError(f"{len(self.prompts):,} prompts do not fill `grpo.generation_batch_size`")
 
     def run_stages(self) -> dict[str, Any]:
         recipe = self.recipe
@@ -184,8 +186,6 @@ class _Pipeline:
             trainer = DPOTrainer(recipe.model, **parts)
         trainer.add_callback(SealCheckpoints())
         trainer.train(resume_from_checkpoint=on_main_process(lambda: last_checkpoint(folder)))
-        if not trainer.state.global_step:
-            raise InputError(f"{len(rows):,} rows do not fill one batch. Lower the batch size")
         trainer.model.config.use_cache = True  # Trainers turn it off.
         if not recipe.lora:
             trainer.save_model(str(folder))

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from latentgrm.consensus import JointConsistency
+from latentgrm.data.task import generate_records
 from latentgrm.generation import ChatJudge, RubricWriter, Sampling, SelfCertainty, open_chat_model
 from latentgrm.protocol import InputError, Pair
+from tests.tiny import random_backbone
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -136,3 +138,19 @@ def test_confidence_matches_its_definitions(random_judge, tokenizer):
     }.items():
         rated = SelfCertainty(chat, measure).rate_many([("Suggest a lamp.", "It is red.", None)])
         assert rated == [pytest.approx(expected, rel=1e-4)]
+
+
+@pytest.mark.slow
+def test_vllm_gives_the_greedy_text_of_transformers_and_stops_at_every_end_token(tmp_path, tokenizer):
+    from tests.vllm_engine.harness import vllm_process
+
+    model = random_backbone()
+    model.generation_config.eos_token_id = list(range(1, len(tokenizer), 5))
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    prompts = [record["instruction"] for record in generate_records(12, seed=0)]
+    chat, greedy = open_chat_model(tmp_path, "vllm", max_model_len=128), Sampling(max_tokens=6)
+    expected = open_chat_model(tmp_path).generate(prompts, greedy)
+    assert any(reply.finished for (reply,) in expected)
+    with vllm_process() as call:
+        assert call(chat.generate, prompts, greedy) == expected

@@ -144,3 +144,15 @@ def test_models_load_whole_under_sharded_training(monkeypatch):
     SemanticVotingReward(encoder, group_size=2)(["p"] * 2, ["a", "b"])
     encoder([])
     assert seen == [(False, None), (True, "1")]
+
+
+@pytest.mark.slow
+def test_a_served_judge_gives_the_rewards_of_a_local_one(random_judge, tmp_path):
+    from tests.vllm_engine.harness import server
+
+    options = {"rubric": "Red.", "judge_options": {"votes": 1, "max_steps": 2}}
+    group = ["red", "blue", "", "tiny red", "red " * 400]
+    (expected,) = JudgeReward(random_judge, **options).score_groups(["Pick."], [group])
+    with server(random_judge, tmp_path / "log") as running:
+        (rewards,) = JudgeReward(running.url, **options).score_groups(["Pick."], [group])
+    assert rewards == pytest.approx(expected, abs=1e-3) and rewards[2] == rewards[4] == 0 < rewards[0]

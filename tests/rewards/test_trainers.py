@@ -34,10 +34,10 @@ def test_each_reward_trains_and_logs(random_judge, tmp_path, algorithm, conversa
     assert {"rewards/JudgeReward/length_correlation", "rewards/RadialConsensusReward/uncertainty"} <= set(log)
 
 
-def test_a_completion_that_was_cut_off_scores_nothing(random_judge, tmp_path):
+def test_a_completion_that_was_cut_off_scores_nothing(random_judge, tmp_path, caplog):
     trainer, calls = train(random_judge, [JudgeReward(random_judge, rubric=RUBRIC)], tmp_path, 4)
     assert trainer.state.log_history[0]["completions/clipped_ratio"] == 1
-    assert calls[0]["rewards"] == [[0] * 4]
+    assert calls[0]["rewards"] == [[0] * 4] and "finished_only=False" in caplog.text
 
 
 def test_two_ranks_agree_with_one_share_the_work_and_fail_together(random_judge, tmp_path):

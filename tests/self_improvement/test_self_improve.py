@@ -83,6 +83,8 @@ def test_a_run_trains_a_model_and_a_rerun_reuses_it(recipe, method, flags, caplo
 def test_a_run_with_no_pairs_says_why(recipe, capsys):
     assert main(["self-improve", str(recipe), "--method", "flipped", "--extract", "boxed"]) == 2
     assert "0 pairs from 8 prompts" in capsys.readouterr().err
+    assert main(["self-improve", str(recipe), "--method", "grpo", "--data.max_train", "2"]) == 2
+    assert "2 prompts do not fill" in capsys.readouterr().err
 
 
 class LikesLargeNumbers(ChatModel):

@@ -1,0 +1,84 @@
+"""How well the linear schedule of comparisons agrees with all pairs, and each with the true order.
+
+    python benchmarks/rank_agreement.py runs/demo/judge [--groups N] [--sizes N ...]
+
+JUDGE is one trained on the generated task, whose responses can be graded exactly.
+"""
+
+import argparse
+import random
+import re
+from itertools import combinations
+from statistics import fmean
+
+import numpy as np
+from scipy.stats import kendalltau
+
+from latentgrm import LatentJudge, Pair, Verdict
+from latentgrm.consensus import Group
+from latentgrm.data.task import generate_records
+from latentgrm.rewards.judge_ranking import JudgeRanking
+
+
+class Remembering:
+    """Both schedules see the same verdict on a pair, so they differ by the schedule alone."""
+
+    def __init__(self, judge: LatentJudge) -> None:
+        self.judge, self.verdicts = judge, {}
+
+    def compare_many(self, pairs: list[Pair]) -> list[Verdict]:
+        new = [pair for pair in pairs if pair not in self.verdicts]
+        self.verdicts.update(zip(new, self.judge.compare_many(new), strict=True))
+        return [self.verdicts[pair] for pair in pairs]
+
+
+def grade(rubric: str, response: str) -> int:
+    """The hard rule outweighs both principles."""
+    hard, *principles = (
+        value in re.findall(r"\w+", response) for value in re.findall(r"must be (\w+)", rubric)
+    )
+    return 3 * hard + sum(principles)
+
+
+def make_groups(count: int, size: int) -> list[Group]:
+    """Each record's rubric, with responses drawn from the whole task."""
+    records, rng = list(generate_records(1000, seed=12345)), random.Random(size)
+    responses = sorted({record["response_a"] for record in records})
+    return [Group(rng.sample(responses, size), row["instruction"], row["rubric"]) for row in records[:count]]
+
+
+def ordered_rightly(scores: list[list[float]], grades: list[list[int]]) -> float:
+    """Of the pairs whose grades differ. Equal scores count as half."""
+    return fmean(
+        0.5 + 0.5 * np.sign((own[a] - own[b]) * (true[a] - true[b]))
+        for own, true in zip(scores, grades, strict=True)
+        for a, b in combinations(range(len(own)), 2)
+        if true[a] != true[b]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("judge", metavar="JUDGE")
+    parser.add_argument("--groups", type=int, default=30, metavar="N")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[8, 16], metavar="N")
+    args = parser.parse_args()
+    judge = Remembering(LatentJudge.from_pretrained(args.judge))
+    print("| N | Schedule | Comparisons | Kendall's tau | Pearson's r | In true order | Winner is a best |")
+    print("| ---: | --- |" + " ---: |" * 5)
+    for size in args.sizes:
+        groups = make_groups(args.groups, size)
+        grades = [[grade(group.rubric, text) for text in group.candidates] for group in groups]
+        full = JudgeRanking(judge, all_pairs=True).select_many(groups)
+        for name, made in (("All pairs", full), ("Linear", JudgeRanking(judge).select_many(groups))):
+            both = [(own.scores, reference.scores) for own, reference in zip(made, full, strict=True)]
+            tau = np.nanmean([kendalltau(*scores).statistic for scores in both])
+            pearson = np.nanmean([np.corrcoef(*scores)[0, 1] for scores in both])
+            right = ordered_rightly([own.scores for own in made], grades)
+            best = fmean(true[own.index] == max(true) for own, true in zip(made, grades, strict=True))
+            figures = f"{tau:.2f} | {pearson:.2f} | {right:.1%} | {best:.0%}"
+            print(f"| {size} | {name} | {made[0].details['comparisons']:.0f} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
