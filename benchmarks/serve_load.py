@@ -90,7 +90,7 @@ def main() -> int:
     parser.add_argument("--pairs", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--drop-rate", type=float, default=0.1, help="share of first requests given up")
-    parser.add_argument("--cache-blocks", type=int, default=96, help="of 32 tokens")
+    parser.add_argument("--cache-blocks", type=int, default=160, help="of 16 tokens")
     parser.add_argument("--time-limit", type=float, default=1800, help="in seconds, for the load")
     args, flags = parser.parse_known_args()
     rows = (
@@ -100,7 +100,7 @@ def main() -> int:
     if len(pairs) < MEMORY_SAMPLES**2:
         parser.error(f"a load test needs at least {MEMORY_SAMPLES**2} pairs")
 
-    cache = ["--block-size=32", f"--num-gpu-blocks-override={args.cache_blocks}", "--max-model-len=-1"]
+    cache = ["--block-size=16", f"--num-gpu-blocks-override={args.cache_blocks}", "--max-model-len=-1"]
     with TemporaryDirectory() as folder, Server(args.model, Path(folder, "log"), *cache, *flags) as server:
         started = time.perf_counter()
         outcome = asyncio.run(hold_load(server, pairs, args))

@@ -8,8 +8,11 @@ _DECODE_TOKENS = 2**13
 
 
 def install():
-    from vllm.v1.attention.backends.cpu_attn import ops
+    from vllm.v1.attention.backend import MultipleOf
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, ops
 
+    # Blocks of 16 are the default on a GPU. Only the real CPU kernels need 32.
+    CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [MultipleOf(16)])
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = write_cache
