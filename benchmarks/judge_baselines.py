@@ -39,9 +39,8 @@ def best_batch(work: Workload, seconds: Callable[[int], float]) -> tuple[int, fl
     for size in _BATCH_SIZES[work.model.device.type]:
         try:
             tried[size] = seconds(size) / size
-            print(
-                f"  {seconds.__qualname__.split('.')[0]}, {size} pairs: {tried[size]:.3g} s", file=sys.stderr
-            )
+            name = seconds.__qualname__.split(".")[0]
+            print(f"  {name} at {size} pairs: {tried[size]:.3g} s a pair and model call", file=sys.stderr)
         except torch.OutOfMemoryError:
             break
         times = list(tried.values())

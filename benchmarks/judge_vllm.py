@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from multiprocessing import get_context
 from tempfile import TemporaryDirectory
@@ -30,7 +31,9 @@ def latent_seconds(folder: str, batches: list[list[Pair]], engine: dict[str, Any
 
 
 def explicit_seconds(folder: str, batches: list[list[list[int]]], engine: dict[str, Any]) -> float:
-    os.environ.update(VLLM_PLUGINS="", VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_STREAM="ext://sys.stderr")
+    plugins = [entry_points(group=f"vllm.{kind}_plugins").names for kind in ("general", "platform")]
+    os.environ["VLLM_PLUGINS"] = ",".join(set().union(*plugins) - {"latentgrm"})
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_STREAM="ext://sys.stderr")
     from vllm import LLM, SamplingParams
 
     llm = LLM(folder, **engine)

@@ -133,7 +133,7 @@ class Decoder:
             stack.callback(setattr, self.config, "_attn_implementation", self.config._attn_implementation)
             self.config._attn_implementation = _NAME
             for layer in self._to_compile:
-                layer.forward = MethodType(_compiled(type(layer)), layer)
+                layer.forward = MethodType(_compiled(layer.__class__), layer)
                 stack.callback(delattr, layer, "forward")
             yield
 

@@ -23,7 +23,8 @@ class Replayer:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.stream(self._stream):
                 # Each graph takes over the memory of the one before.
-                graph.capture_begin(self._graph and self._graph.pool(), capture_error_mode="thread_local")
+                pool = self._graph.pool() if self._graph else None
+                graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     step()
                 finally:

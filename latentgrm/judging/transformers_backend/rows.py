@@ -35,7 +35,8 @@ def _roll(model: Any, settings: JudgeSettings, requests: list[RolloutRequest]) -
     tape, live = Tape(requests, settings, device), torch.arange(len(requests), device=device)
     prompts = torch.tensor([request.prompt for request in requests], device=device)
     given = tape.inputs(embed, live[:, None], torch.arange(int(tape.time[0]) + 1, device=device))
-    inputs, state = torch.cat([embed(prompts)[:, :-1], given], 1), {}
+    inputs = torch.cat([embed(prompts)[:, :-1], given], 1)
+    state: dict[str, Cache] = {}
     while not tape.done.all():
         output = model(inputs_embeds=inputs, use_cache=True, logits_to_keep=1, **state)
         # The cache's name differs between models, and between versions of Transformers.
