@@ -6,6 +6,7 @@ and either side wins as often, so neither length nor position gives the answer a
 """
 
 import random
+import re
 from collections.abc import Iterator
 
 PROPERTIES = {
@@ -68,6 +69,13 @@ def generate_records(count: int, seed: int) -> Iterator[dict[str, str]]:
             if abs(score_a[1] - score_b[1]) > 1
             else "hard",
         }
+
+
+def criteria_met(rubric: str, response: str) -> list[bool]:
+    """The exact checker. A response that names two values of a property does not meet its criterion."""
+    words = set(re.findall(r"\w+", response))
+    requirements = re.findall(r"The (\w+) must be (\w+)", rubric)
+    return [words.intersection(PROPERTIES[name]) == {required} for name, required in requirements]
 
 
 def _describe(requirements: Requirements, rng: random.Random) -> Description:

@@ -1,7 +1,7 @@
 """What both stages add to TRL's `SFTTrainer`: examples, per-example losses and sharded validation."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -17,14 +17,20 @@ from trl.models.utils import _ForwardRedirection
 from trl.trainer.utils import create_model_from_path
 
 from latentgrm.data.markers import fit_settings
+from latentgrm.data.prompt import PromptEncoder
 from latentgrm.protocol import CONFIG_KEY, InputError, JudgeSettings
 from latentgrm.training.examples import Example, batches, collate
+from latentgrm.training.run_folder import on_main_process
+from latentgrm.training.trace_rewards import Reward, resample_by_reward
 
 T = TypeVar("T")
 
 
 @dataclass
 class LatentConfig(SFTConfig):
+    reward_temperature: float = field(
+        default=0.25, metadata={"help": "How evenly `reward_funcs` weight a pair's traces. 0 keeps the best."}
+    )
     remove_unused_columns: bool = False
     weight_decay: float = 0.01
     ddp_find_unused_parameters: bool | None = False
@@ -47,13 +53,29 @@ def open_backbone(
 
 
 class LatentTrainer(SFTTrainer):
-    """The loss is a mean over all examples of an optimiser step, however they are split into batches."""
+    """The loss is a mean over all examples of an optimiser step, however they are split into batches.
+
+    `reward_funcs` weight the traces of any pair that has several. Give them to the first trainer alone: its
+    `train_dataset` and the targets exported from it carry the weights on.
+    """
 
     loss_is_scaled_for_ga = True
 
-    def __init__(self, model: Any, args: LatentConfig, settings: JudgeSettings, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        args: LatentConfig,
+        settings: JudgeSettings,
+        reward_funcs: Reward | Sequence[Reward] = (),
+        **kwargs: Any,
+    ) -> None:
         self.settings = settings
         super().__init__(model, args, data_collator=collate, **kwargs)
+        if reward_funcs:
+            encoder = PromptEncoder(self.processing_class, settings)
+            self.train_dataset: Dataset = on_main_process(
+                lambda: resample_by_reward(self.train_dataset, encoder, reward_funcs, args.reward_temperature)
+            )
         zero = self.accelerator.state.deepspeed_plugin
         if self.is_fsdp_enabled or (zero and zero.zero_stage == 3):
             raise InputError("Sharded weights (FSDP, ZeRO-3) are not supported. Launch with DDP.")

@@ -152,14 +152,14 @@ class _Pipeline:
     def _prepare_data(self, splits: Splits) -> Stage:
         def build(folder: Path) -> None:
             chunker = Chunker(self.tokenizer, **self.recipe.chunking.model_dump())
-            save_splits(splits, encoder, chunker, folder)
+            save_splits(splits, encoder, chunker, self.recipe.rewards, folder)
 
         encoder = PromptEncoder(self.tokenizer, self.settings)
         records = {name: [record.to_row() for _, record in part] for name, part in splits.by_name().items()}
         # Noise and top-K leave the data as it is; the markers reach every later stage through this key.
         prompt = asdict(replace(self.settings, top_k=0, noise_scale=0, rubric_source=""))
         inputs = [records, splits.left_out, prompt, self.recipe.chunking, encoder.text_tokenizer.to_str()]
-        stage = self.run.stage("data", inputs, build)
+        stage = self.run.stage("data", [inputs, self.recipe.rewards], build)
         return replace(
             stage, digest=content_key([stage.digest, self.settings.closing_ids, self.settings.label_ids])
         )

@@ -48,6 +48,7 @@ class DataRecipe(Strict):
     validation_fraction: float = Field(default=0.02, gt=0, lt=1)
     test_fraction: float = Field(default=0.0, ge=0, lt=1)
     swap: bool = False
+    gamed_share: float = Field(default=0.0, ge=0, le=1)
 
     @model_validator(mode="after")
     def _has_one_source(self) -> "DataRecipe":
@@ -76,6 +77,12 @@ class ChunkingRecipe(Strict):
     spacy_model: str = "en_core_web_sm"
 
 
+class RewardsRecipe(Strict):
+    funcs: dict[Literal["semantic-voting", "rcs", "majority"], dict[str, Any]] = Field(min_length=1)
+    """Consensus methods, each with its keywords."""
+    temperature: float = Field(default=0.25, ge=0)
+
+
 class LoraRecipe(Strict):
     """Arguments of PEFT's `LoraConfig`."""
 
@@ -99,6 +106,7 @@ class Recipe(Strict):
     data: DataRecipe
     judge: JudgeRecipe = JudgeRecipe()
     chunking: ChunkingRecipe = ChunkingRecipe()
+    rewards: RewardsRecipe | None = None
     muon: bool = False
     """Train the layers' matrices with Muon, in place of the sections' `optim`."""
     start_from_explicit: bool = False

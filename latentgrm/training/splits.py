@@ -8,7 +8,9 @@ from pathlib import Path
 from datasets import Dataset, load_from_disk
 
 from latentgrm.chunking import Chunker
+from latentgrm.consensus import Majority, RadialConsensus, SemanticVoting
 from latentgrm.data.files import read_records
+from latentgrm.data.gaming import maybe_gamed
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.data.records import Record, parse_record
 from latentgrm.data.split import instruction_hash, split_by_instruction
@@ -16,8 +18,10 @@ from latentgrm.data.swap import swap_record
 from latentgrm.data.task import generate_records
 from latentgrm.judging.voting import plan_verdict
 from latentgrm.protocol import InputError, JudgeOptions
+from latentgrm.rewards import GroupReward
 from latentgrm.training.examples import build_dataset
-from latentgrm.training.recipe import DataRecipe
+from latentgrm.training.recipe import DataRecipe, RewardsRecipe
+from latentgrm.training.trace_rewards import resample_by_reward
 
 logger = logging.getLogger(__name__)
 
@@ -86,11 +90,16 @@ def read_splits(data: DataRecipe) -> Splits:
         ]
         logger.info("%d of %d training records can be swapped safely", len(swapped), len(splits.train))
         splits.train += swapped
+    if data.gamed_share:
+        splits.train = [(place, maybe_gamed(record, data.gamed_share)) for place, record in splits.train]
     return splits
 
 
-def save_splits(splits: Splits, encoder: PromptEncoder, chunker: Chunker, folder: Path) -> None:
+def save_splits(
+    splits: Splits, encoder: PromptEncoder, chunker: Chunker, rewards: RewardsRecipe | None, folder: Path
+) -> None:
     """Datasets for the trainers, and the held-out records as files that `latentgrm judge` reads."""
+    reward_funcs = _reward_funcs(rewards) if rewards else []
     for name in ("validation", "test"):
         records, judgeable = splits.by_name()[name], []
         for place, record in records:
@@ -112,6 +121,8 @@ def save_splits(splits: Splits, encoder: PromptEncoder, chunker: Chunker, folder
     for name, dataset in datasets.items():
         if not len(dataset):
             raise InputError(f"No record is left for the {name} set; see {folder / _LEFT_OUT}.")
+        if rewards and name == "train":
+            dataset = datasets[name] = resample_by_reward(dataset, encoder, reward_funcs, rewards.temperature)
         dataset.save_to_disk(folder / name)
     counts = (len(datasets["train"]), len(datasets["validation"]), len(splits.test), len(splits.left_out))
     logger.info(
@@ -127,6 +138,14 @@ def load_datasets(folder: Path) -> dict[str, Dataset]:
 
 def load_records(path: Path) -> list[Record]:
     return [record for _, record in read_records(path) if isinstance(record, Record)]
+
+
+def _reward_funcs(rewards: RewardsRecipe) -> list[GroupReward]:
+    methods = {"semantic-voting": SemanticVoting, "rcs": RadialConsensus, "majority": Majority}
+    try:
+        return [GroupReward(methods[name](**options)) for name, options in rewards.funcs.items()]
+    except TypeError as error:
+        raise InputError(f"rewards.funcs: {error}") from None
 
 
 def _instruction(item: Placed) -> str:

@@ -108,7 +108,7 @@ class Stage1Trainer(LatentTrainer):
         # A frozen encoder and head give the same latents each epoch. In one, it is faster to encode anew.
         head_learns = self.model.decoder.get_output_embeddings().weight.requires_grad
         if self.args.phase == "decoder" and not head_learns and self.planned_epochs() > 1:
-            self.train_dataset: Dataset = self.export_targets()
+            self.train_dataset = self.export_targets()
             self._latents_are_stored = True
         output = super().train(*args, **kwargs)
         self._check(self.evaluate(), finished=True)

@@ -29,7 +29,15 @@ _DEFAULTS = {
     "save_total_limit": 2,
     "eval_steps": 0.25,
 }
-_SET_BY_THE_PIPELINE = ("output_dir", "phase", "max_length", "packing", "dataset_kwargs", "model_init_kwargs")
+_SET_BY_THE_PIPELINE = (
+    "output_dir",
+    "phase",
+    "reward_temperature",
+    "max_length",
+    "packing",
+    "dataset_kwargs",
+    "model_init_kwargs",
+)
 _WITHOUT_EFFECT_ON_WEIGHTS = (
     "activation_checkpointing",
     "dataloader_num_workers",
