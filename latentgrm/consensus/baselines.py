@@ -2,25 +2,17 @@
 
 from collections.abc import Sequence
 
+from latentgrm.consensus import signals
 from latentgrm.consensus.answers import Extract, Extractor
 from latentgrm.consensus.method import Group, Method, Selection, Spread, here
-from latentgrm.consensus.signals import (
-    Compare,
-    Field,
-    check_field,
-    check_judge,
-    lot,
-    matchup,
-    preferences,
-    ratings,
-)
+from latentgrm.consensus.signals import Compare, Field, lot, matchup, preferences, ratings
 
 
 class BestOfN(Method):
     """A candidate scores its rating. Ratings that pass 1 are divided by the group's highest."""
 
     def __init__(self, field: Field, *, extract: Extract = None) -> None:
-        check_field(field)
+        signals.check_field(field)
         self.field, self.extractor = field, Extractor(extract)
 
     def select_many(self, groups: Sequence[Group], spread: Spread = here) -> list[Selection]:
@@ -36,7 +28,7 @@ class Knockout(Method):
     """Distinct answers meet in a bracket drawn by lot. Each scores the share of rounds that it reached."""
 
     def __init__(self, judge: Compare, *, extract: Extract = None) -> None:
-        check_judge(judge)
+        signals.check_judge(judge)
         self.judge, self.extractor = judge, Extractor(extract)
 
     def select_many(self, groups: Sequence[Group], spread: Spread = here) -> list[Selection]:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from latentgrm.consensus.method import Group, Method, Selection, Spread, here, require
+from latentgrm.consensus.method import Group, Method, Selection, Spread, require
 from latentgrm.data.conversation import Text
 from latentgrm.protocol import InputError
-from latentgrm.rewards.ranks import across_ranks, gather, rank_and_count
+from latentgrm.rewards.ranks import across_ranks, gather, on_this_rank, rank_and_count
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,8 @@ class GroupReward:
     With `finished_only`, a completion that the trainer cut off counts as blank.
     """
 
-    rubric_column = "rubric"
+    rubric_column = ""
+    """Only the rewards that have a judge read one."""
 
     def __init__(
         self,
@@ -67,7 +68,7 @@ class GroupReward:
                 "give lists of equal length: a prompt, its completions and its rubric for each group"
             )
         groups = [Group.of(*parts) for parts in zip(completions, prompts, rubrics, strict=True)]
-        return [selection.scores for selection in self._select(groups, here, None)]
+        return [selection.scores for selection in self._select(groups, on_this_rank, None)]
 
     def __call__(
         self,
@@ -90,7 +91,7 @@ class GroupReward:
         if (size := self._size(trainer)) is not None:
             shares, rank, spread = gather(own), rank_and_count()[0], across_ranks
         elif trainer_state is None and all(prompt == prompts[0] for prompt in prompts):
-            shares, rank, spread, size = [own], 0, here, len(own) or 1  # One whole group, outside a trainer.
+            shares, rank, spread, size = [own], 0, on_this_rank, len(own) or 1  # One whole group.
         else:
             raise InputError(
                 f"{self.__name__} does not know how many completions a prompt has. "

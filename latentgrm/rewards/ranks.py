@@ -29,12 +29,16 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def on_this_rank(work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], /) -> list[R]:
+    with _loading_whole_models():
+        return here(work, items)
+
+
 def across_ranks(work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], /) -> list[R]:
     """Each rank works on its share of the same items, and gets all results. If one fails, all raise."""
     rank, count = rank_and_count()
     try:
-        with _loading_whole_models():
-            share = here(work, items[rank::count])
+        share = on_this_rank(work, items[rank::count])
     except Exception as error:
         # The exception itself may not survive a pickle, and a failure to send it would hang the others.
         kind = next((kind for kind in (InputError, ConnectionError) if isinstance(error, kind)), RuntimeError)

@@ -45,13 +45,10 @@ _SCHEDULE = {"learning_rate": 1e-6, "lr_scheduler_type": "cosine", "warmup_steps
 
 def self_improve(recipe: SelfImprovementRecipe) -> dict[str, Any]:
     """Run a recipe, print its report and return it. The model is in `output_dir / method / "model"`."""
-    state = start_run()
+    start_run()
     pipeline = _Pipeline(recipe)
     with pipeline.shared.locked(), redirect_stdout(sys.stderr):  # Trainers print their logs.
-        report = pipeline.run_stages()
-    if state.is_main_process:
-        print_report(report)
-    return report
+        return pipeline.run_stages()
 
 
 class _Pipeline:
@@ -72,7 +69,11 @@ class _Pipeline:
         on_main_process(lambda: self.shared.claim(["before", "samples"]))
         on_main_process(lambda: self.own.claim(["pairs", "model", "after"]))
         weights = [weights_key(recipe.model), recipe.template_options]
-        report = {"method": recipe.method, "train_prompts": len(self.prompts), "test_prompts": len(self.test)}
+        report: dict[str, Any] = {
+            "method": recipe.method,
+            "train_prompts": len(self.prompts),
+            "test_prompts": len(self.test),
+        }
         report["before"] = self._score(self.shared, "before", recipe.model, weights)
         voting = [recipe.extract, recipe.voting.model_dump()]
         if recipe.method not in ("self-judging", "entropy") and Path(recipe.voting.encoder).is_dir():
@@ -87,6 +88,7 @@ class _Pipeline:
         free_memory()
         report["after"] = self._score(self.own, "after", str(model.path), [model.digest, weights])
         on_main_process(lambda: (self.own.path / "report.json").write_text(json.dumps(report, indent=1)))
+        on_main_process(lambda: print_report(report))
         return report
 
     def _rows(self, run: RunFolder, name: str, inputs: Any, make: Callable[[], list[Any]]) -> list[Any]:

@@ -18,11 +18,11 @@ class PromptsRecipe(Strict):
     test: str | None = None
     """By default, `test_fraction` of `train` is held out."""
     test_split: str | None = None
-    revision: str | None = None
-    columns: str | None = None
     test_fraction: float = Field(default=0.2, gt=0, lt=1)
     max_train: int | None = Field(default=None, gt=0)
     max_test: int | None = Field(default=None, gt=0)
+    revision: str | None = None
+    columns: str | None = None
     template: str = "{prompt}"
     """The user's message, for a prompt that is plain text."""
 

@@ -12,7 +12,7 @@ if curl --silent --noproxy '*' --output /dev/null "http://127.0.0.1:$port/health
   echo "Port $port is in use. Set JUDGE_PORT." >&2
   exit 1
 fi
-CUDA_VISIBLE_DEVICES=6,7 latentgrm serve "$judge" --port "$port" --tensor-parallel-size 2 &
+CUDA_VISIBLE_DEVICES=6,7 latentgrm serve "$judge" --port "$port" --data-parallel-size 2 &
 server=$!
 trap 'kill $server 2>/dev/null' EXIT
 until curl --silent --fail --noproxy '*' "http://127.0.0.1:$port/health"; do

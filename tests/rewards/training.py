@@ -13,6 +13,7 @@ from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from latentgrm.judging.local import LocalSource
 from latentgrm.rewards import JointConsistencyReward, JudgeReward, RadialConsensusReward, SemanticVotingReward
 from tests.consensus.fakes import letters
+from tests.tiny import task_tokenizer
 
 RUBRIC = "1. The color must be red."
 
@@ -50,6 +51,7 @@ def train(model, rewards, folder, rows_each, algorithm="grpo", conversational=Fa
         num_generations=4,
         num_generations_eval=2,
         max_completion_length=5,
+        generation_kwargs={"suppress_tokens": task_tokenizer().all_special_ids},  # None ends early.
         shuffle_dataset=False,
         logging_steps=1,
         save_strategy="no",
