@@ -17,7 +17,7 @@ from latentgrm.data.prompt import DEFAULT_TEMPLATE, PromptEncoder
 from latentgrm.judging.judge import LatentJudge
 from latentgrm.judging.local import LocalSource
 from latentgrm.judging.transformers_backend import TransformersBackend
-from latentgrm.protocol import JudgeSettings, Pair
+from latentgrm.protocol import LOCAL_CODE_ONLY, JudgeSettings, Pair
 from latentgrm.training.scratch import train_tokenizer
 
 PROMPT_TOKENS, EXPLICIT_STEPS, LATENT_STEPS, VOTES = 1000, 660, 75, 5
@@ -47,7 +47,9 @@ class Workload:
                 model = AutoModelForCausalLM.from_config(Qwen3Config(**SHAPES[name]), dtype=torch.bfloat16)
         else:
             tokenizer = AutoTokenizer.from_pretrained(name)
-            model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, **LOCAL_CODE_ONLY).to(
+                device
+            )
         return cls(model.eval(), tokenizer, fit_settings(tokenizer, max_steps=EXPLICIT_STEPS))
 
     def __post_init__(self) -> None:

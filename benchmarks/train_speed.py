@@ -162,13 +162,14 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             results[version] = process.submit(measure, version, args).result()
     plain, ours = results.values()
-    losses = zip(plain.pop("losses"), ours.pop("losses"), strict=True)
+    gaps = [abs(a - b) / a for a, b in zip(plain.pop("losses"), ours.pop("losses"), strict=True)]
     for result in results.values():
         result["examples_per_second"] = len(PHASES) * EPOCHS * args.examples / sum(result["seconds"].values())
     summary = {
         "speed_up": ours["examples_per_second"] / plain["examples_per_second"],
         "memory_share": ours["peak_gib"] / plain["peak_gib"],
-        "largest_relative_loss_gap": max(abs(a - b) / a for a, b in losses),
+        "mean_relative_loss_gap": sum(gaps) / len(gaps),
+        "largest_relative_loss_gap": max(gaps),
     }
     print(json.dumps(vars(args) | results | summary, indent=1))
 

@@ -12,6 +12,9 @@ IDENTITY_HEADER = "LatentGRM-Judge"
 
 MAX_VOTES = 64
 
+LOCAL_CODE_ONLY = {"trust_remote_code": False, "use_kernels": False}
+"""For every model that is loaded: by default, Transformers fetches kernels from the Hub and runs them."""
+
 Side = Literal["A", "B"]
 Reasoning = Literal["latent", "explicit", "none"]
 

@@ -1,6 +1,7 @@
 """The `latentgrm` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -34,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.passed_on = unknown
     elif unknown:
         args.command.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON Lines is UTF-8 in any locale.
     try:
         args.run(args)
     except InputError as error:

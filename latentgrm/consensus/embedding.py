@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from latentgrm.consensus.method import Spread, here, require
-from latentgrm.protocol import InputError
+from latentgrm.protocol import LOCAL_CODE_ONLY, InputError
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,9 @@ class Encoder:
             f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
         )
         try:
-            model = SentenceTransformer(self.name, device=device, trust_remote_code=False)
+            model = SentenceTransformer(
+                self.name, device=device, trust_remote_code=False, model_kwargs={**LOCAL_CODE_ONLY}
+            )
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"cannot load the encoder {self.name}: {error}") from None
         if self.pooling:

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from latentgrm.data.conversation import Messages
 from latentgrm.data.prompt import text_tokenizer
 from latentgrm.generation.chat import ChatModel, Completion, Sampling
-from latentgrm.protocol import InputError
+from latentgrm.protocol import LOCAL_CODE_ONLY, InputError
 
 _SLOT = re.compile("\ue000(\\d+)\ue001")
 
@@ -108,7 +108,7 @@ class TransformersChat(LocalChat):
         device = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
         dtype = self.dtype or ("float32" if device == "cpu" else "auto")
         try:
-            model = AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, trust_remote_code=False)
+            model = AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, **LOCAL_CODE_ONLY)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the weights of {self.name}: {error}") from None
         ends = self._end_tokens(model.generation_config.eos_token_id)

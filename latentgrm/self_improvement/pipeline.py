@@ -16,7 +16,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from latentgrm.consensus.answers import Extractor
 from latentgrm.generation import Sampling
-from latentgrm.protocol import InputError
+from latentgrm.protocol import LOCAL_CODE_ONLY, InputError
 from latentgrm.rewards import GroupReward
 from latentgrm.rewards.ranks import across_ranks, rank_and_count
 from latentgrm.self_improvement.metrics import overlap_scores, print_report
@@ -170,7 +170,10 @@ class _Pipeline:
         defaults = {"output_dir": folder, **_SCHEDULE, **own}
         config = trainer_config(config_class, name, defaults, self.section, rank_and_count()[1])
         # A step of 1e-6 is lost in a bfloat16 weight, so only frozen weights are held that way.
-        config.model_init_kwargs = {"dtype": "bfloat16" if recipe.lora and config.bf16 else "float32"}
+        config.model_init_kwargs = {
+            **LOCAL_CODE_ONLY,
+            "dtype": "bfloat16" if recipe.lora and config.bf16 else "float32",
+        }
         return config
 
     def _train(self, rows: list[Any], folder: Path) -> None:

@@ -18,7 +18,7 @@ from trl.trainer.utils import create_model_from_path
 
 from latentgrm.data.markers import fit_settings
 from latentgrm.data.prompt import PromptEncoder
-from latentgrm.protocol import CONFIG_KEY, InputError, JudgeSettings
+from latentgrm.protocol import CONFIG_KEY, LOCAL_CODE_ONLY, InputError, JudgeSettings
 from latentgrm.training.examples import Example, batches, collate
 from latentgrm.training.run_folder import on_main_process
 from latentgrm.training.trace_rewards import Reward, resample_by_reward
@@ -42,7 +42,7 @@ def open_backbone(
 ) -> tuple[Any, Any, JudgeSettings]:
     """The model, its tokenizer and the judge's settings, filling in what the caller left out."""
     if isinstance(model, str):
-        options = {"device_map": None, "trust_remote_code": args.trust_remote_code}
+        options = LOCAL_CODE_ONLY | {"device_map": None, "trust_remote_code": args.trust_remote_code}
         model = create_model_from_path(model, **(options | (args.model_init_kwargs or {})))
     tokenizer = tokenizer or AutoTokenizer.from_pretrained(model.config.name_or_path, trust_remote_code=False)
     if settings is None:

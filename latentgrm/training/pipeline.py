@@ -27,7 +27,7 @@ from latentgrm.data.markers import fit_settings
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.judging.calibration import calibrate
 from latentgrm.judging.transformers_backend import TransformersBackend
-from latentgrm.protocol import InputError
+from latentgrm.protocol import LOCAL_CODE_ONLY, InputError
 from latentgrm.training import scratch
 from latentgrm.training.autoencoder import TraceAutoencoder
 from latentgrm.training.baselines import baseline_dataset, baseline_settings
@@ -117,7 +117,7 @@ class _Pipeline:
 
         self.stage1: Stage | None = None
         for self.phase in filter(PHASES.__contains__, stage_names(recipe)):
-            previous = self.stage1.digest if self.stage1 else None
+            previous: str | None = self.stage1.digest if self.stage1 else None
             self.stage1 = self._trained(
                 self.phase, [weights, self.settings.top_k, previous], self._train_phase
             )
@@ -258,7 +258,7 @@ class _Pipeline:
         return autoencoder
 
     def _load(self, name: str) -> Any:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=self.dtype, trust_remote_code=False)
+        return AutoModelForCausalLM.from_pretrained(name, dtype=self.dtype, **LOCAL_CODE_ONLY)
 
     def _lora(self) -> LoraConfig | None:
         return self.recipe.lora and LoraConfig(task_type="CAUSAL_LM", **self.recipe.lora.model_dump())

@@ -10,6 +10,7 @@ from latentgrm import InputError
 from latentgrm.data.files import read_rows
 from latentgrm.data.records import rubric_text
 from latentgrm.generation.chat import as_messages
+from latentgrm.protocol import LOCAL_CODE_ONLY
 from latentgrm.rewards import JudgeReward
 
 
@@ -39,6 +40,7 @@ def main() -> None:
             raise SystemExit(f"{row.location}: {parsed}")
         rows.append(parsed)
     reward = JudgeReward(inputs.judge, log_file=inputs.comparison_log)
+    config.model_init_kwargs = LOCAL_CODE_ONLY | (config.model_init_kwargs or {})
     trainer = GRPOTrainer(inputs.model, reward, config, train_dataset=Dataset.from_list(rows))
     trainer.train(resume_from_checkpoint=config.resume_from_checkpoint)
     trainer.save_model()

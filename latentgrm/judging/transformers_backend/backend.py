@@ -18,7 +18,7 @@ from latentgrm.judging.transformers_backend.batching import CPU_PACE, GPU_PACE, 
 from latentgrm.judging.transformers_backend.decoder import Decoder, UnsharableError, evaluating
 from latentgrm.judging.transformers_backend.graphs import Replayer
 from latentgrm.judging.transformers_backend.rows import roll_in_rows
-from latentgrm.protocol import InputError, JudgeSettings
+from latentgrm.protocol import LOCAL_CODE_ONLY, InputError, JudgeSettings
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class TransformersBackend:
             raise InputError(f"cannot use the device {device!r}: {error}") from None
         try:
             model, report = AutoModelForCausalLM.from_pretrained(
-                path, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
+                path, dtype=dtype or "auto", **LOCAL_CODE_ONLY, output_loading_info=True
             )
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(f"cannot load the weights of {path}: {error}") from None
