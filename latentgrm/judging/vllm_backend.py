@@ -43,6 +43,8 @@ class VllmBackend:
         os.environ.update(engine_environment(routes=False))
         # Results may be going to standard output, where vLLM logs by default.
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+        # vLLM forks by default, and a fork cannot use CUDA once anything has called `cuda.is_available()`.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         from pydantic import ValidationError
         from transformers import AutoConfig
         from vllm import LLM
