@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import asdict
-from functools import cache
 from itertools import count
 from typing import Any
 
@@ -31,12 +30,19 @@ _HINTS = {
 }
 
 
-@cache
-def _background_loop(pid: int) -> asyncio.AbstractEventLoop:
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+def _background_loop() -> asyncio.AbstractEventLoop:
     """All requests run here, so that callers in any thread or event loop share connections and limits."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="latentgrm-http", daemon=True).start()
-    return loop
+    if (pid := os.getpid()) not in _loops:
+        loop = asyncio.new_event_loop()
+        # Threads may race to here, and `setdefault` picks one winner. A lock could be forked while held.
+        if _loops.setdefault(pid, loop) is loop:
+            threading.Thread(target=loop.run_forever, name="latentgrm-http", daemon=True).start()
+        else:
+            loop.close()
+    return _loops[pid]
 
 
 class HttpSource:
@@ -87,7 +93,7 @@ class HttpSource:
         return await asyncio.wrap_future(self._submit(pairs, options))
 
     def _submit(self, pairs: Sequence[Pair], options: JudgeOptions) -> Future[list[Verdict]]:
-        return asyncio.run_coroutine_threadsafe(self._judge(pairs, options), _background_loop(os.getpid()))
+        return asyncio.run_coroutine_threadsafe(self._judge(pairs, options), _background_loop())
 
     async def _judge(self, pairs: Sequence[Pair], options: JudgeOptions) -> list[Verdict]:
         starts = range(0, len(pairs), _PAIRS_PER_REQUEST)

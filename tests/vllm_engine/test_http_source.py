@@ -72,6 +72,20 @@ def test_threads_share_one_limit_and_get_their_verdicts_in_order(server):
     assert source.decide([], OPTIONS) == []
 
 
+def test_threads_that_start_together_share_one_loop(monkeypatch):
+    all_inside, new_event_loop = threading.Barrier(4), asyncio.new_event_loop
+
+    def new_loop_once_all_want_one():
+        all_inside.wait(30)
+        return new_event_loop()
+
+    monkeypatch.setattr(http, "_loops", {})
+    monkeypatch.setattr(asyncio, "new_event_loop", new_loop_once_all_want_one)
+    with ThreadPoolExecutor(4) as pool:
+        (loop,) = set(pool.map(lambda _: http._background_loop(), range(4)))
+    loop.call_soon_threadsafe(loop.stop)
+
+
 def test_what_may_pass_is_retried(server):
     server.script = ["drop", (503, {}), (429, {}), "stall"]
     assert len(HttpSource(server.url, timeout=1, retries=4).decide(numbered(2), OPTIONS)) == 2
