@@ -1,5 +1,6 @@
 """Fit a judge's prompt, markers and labels to a backbone's tokenizer."""
 
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -41,7 +42,7 @@ def fit_settings(
     shared = [a for a, _ in takewhile(lambda ids: ids[0] == ids[1], zip(label_a, label_b, strict=False))]
     if len(shared) == min(len(label_a), len(label_b)):
         raise InputError(f"neither label may be the beginning of the other: {labels}")
-    return JudgeSettings(
+    fitted = JudgeSettings(
         template=template,
         prefix_ids=tuple(tokenizer.encode(prefix, add_special_tokens=False)),
         suffix_ids=tuple(tokenizer.encode(suffix, add_special_tokens=False)),
@@ -50,3 +51,5 @@ def fit_settings(
         max_prompt_tokens=max_prompt_tokens,
         **settings,
     )
+    room = tokenizer.model_max_length - fitted.max_steps - len(fitted.closing_ids)
+    return replace(fitted, max_prompt_tokens=min(max_prompt_tokens, room))

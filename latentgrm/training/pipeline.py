@@ -92,7 +92,7 @@ def train(recipe: Recipe) -> dict[str, Any]:
 
 class _Pipeline:
     def __init__(self, recipe: Recipe, num_processes: int) -> None:
-        self.recipe, self.run = recipe, RunFolder(recipe.output_dir)
+        self.recipe, self.run, self.num_processes = recipe, RunFolder(recipe.output_dir), num_processes
         self.config = partial(stage_config, recipe, num_processes=num_processes)
         for name in stage_names(recipe):  # A mistake in the last stage should not show up at dawn.
             self.config(name, recipe.output_dir)
@@ -100,9 +100,9 @@ class _Pipeline:
 
     def run_stages(self) -> dict[str, Any]:
         recipe, run = self.recipe, self.run
-        on_main_process(
-            lambda: run.claim(["backbone", "data", *stage_names(recipe), "targets", "judge", "report"])
-        )
+        names = ["backbone", "data", *stage_names(recipe), "targets", "judge", "report"]
+        sources = [recipe.model, recipe.data.train, recipe.data.validation, recipe.data.test]
+        on_main_process(lambda: run.claim(names, filter(None, sources)))
         splits = read_splits(recipe.data)
         self.backbone, weights = self._find_backbone(splits)
         self.tokenizer = AutoTokenizer.from_pretrained(self.backbone, trust_remote_code=False)
@@ -186,7 +186,7 @@ class _Pipeline:
             self.dtype,
             self.recipe.lora,
             self.recipe.muon,
-            deciding_fields(self.recipe, name),
+            deciding_fields(self.recipe, name, self.num_processes),
         ]
         stage = self.run.stage(name, inputs, build, on_all_processes=True)
         free_memory()

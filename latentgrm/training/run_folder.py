@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 RUN_FORMAT = 1
-LOG_NAME = "log.json"
+LOG_NAME, LEFT_OUT_NAME = "log.json", "left_out.jsonl"
+"""For people. They hold timings and paths, on which no later stage depends."""
 _MANIFEST = "stage.json"
 _CHECKPOINTS = "checkpoints"
 
@@ -39,7 +40,9 @@ def content_key(value: Any) -> str:
 
 def file_digests(folder: Path, pattern: str = "**/*") -> dict[str, str]:
     paths = (
-        path for path in folder.glob(pattern) if path.is_file() and path.name not in (_MANIFEST, LOG_NAME)
+        path
+        for path in folder.glob(pattern)
+        if path.is_file() and path.name not in (_MANIFEST, LOG_NAME, LEFT_OUT_NAME)
     )
     return {path.relative_to(folder).as_posix(): _digest(path) for path in paths}
 
@@ -78,9 +81,12 @@ class RunFolder:
             on_main_process(lock)
             yield
 
-    def claim(self, names: Iterable[str]) -> None:
+    def claim(self, names: Iterable[str], sources: Iterable[str] = ()) -> None:
         """Make sure, before any work, that these stages would overwrite nothing but a run's own output."""
+        inputs = [Path(source).resolve() for source in sources]
         for folder in (self.path / name for name in names):
+            if inside := [path for path in inputs if path.is_relative_to(folder.resolve())]:
+                raise InputError(f"This run would replace its own input {inside[0]}. Use another output_dir.")
             if folder.exists() and not (folder / _MANIFEST).exists():
                 raise InputError(f"{folder} was not made by a run, and would be overwritten. Move it away.")
 

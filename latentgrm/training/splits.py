@@ -21,6 +21,7 @@ from latentgrm.protocol import InputError, JudgeOptions
 from latentgrm.rewards import GroupReward
 from latentgrm.training.examples import build_dataset
 from latentgrm.training.recipe import DataRecipe, RewardsRecipe
+from latentgrm.training.run_folder import LEFT_OUT_NAME
 from latentgrm.training.trace_rewards import resample_by_reward
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,6 @@ Placed = tuple[str, Record]
 """A record and where it came from."""
 
 _FAULTS_SHOWN = 20
-_LEFT_OUT = "left_out.jsonl"
 
 
 @dataclass
@@ -115,18 +115,18 @@ def save_splits(
         name: build_dataset(splits.by_name()[name], encoder, chunker, splits.leave_out)
         for name in ("train", "validation")
     }
-    _write_lines(folder / _LEFT_OUT, [{"row": place, "fault": fault} for place, fault in splits.left_out])
+    _write_lines(folder / LEFT_OUT_NAME, [{"row": place, "fault": fault} for place, fault in splits.left_out])
     for place, reason in splits.left_out[:_FAULTS_SHOWN]:
         logger.warning("Left out %s: %s", place, reason)
     for name, dataset in datasets.items():
         if not len(dataset):
-            raise InputError(f"No record is left for the {name} set; see {folder / _LEFT_OUT}.")
+            raise InputError(f"No record is left for the {name} set; see {folder / LEFT_OUT_NAME}.")
         if rewards and name == "train":
             dataset = datasets[name] = resample_by_reward(dataset, encoder, reward_funcs, rewards.temperature)
         dataset.save_to_disk(folder / name)
     counts = (len(datasets["train"]), len(datasets["validation"]), len(splits.test), len(splits.left_out))
     logger.info(
-        "%d records to train on, %d to validate, %d to test; %d left out (data/%s)", *counts, _LEFT_OUT
+        "%d records to train on, %d to validate, %d to test; %d left out (data/%s)", *counts, LEFT_OUT_NAME
     )
 
 

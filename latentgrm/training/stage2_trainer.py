@@ -170,6 +170,11 @@ class Stage2Trainer(LatentTrainer):
         weights = perturb(log_weights, token_ids, keys, steps, torch.tensor(scale))
         return token_ids.to(self.args.device), weights.to(self.args.device)
 
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """A tied head is not missing: it came with the embeddings."""
+        missing = [key for key in load_result.missing_keys if key not in self.model.all_tied_weights_keys]
+        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+
     def _prepare_dataset(self, dataset: Dataset, *_: Any, **__: Any) -> Dataset:
         if "latent_ids" not in dataset.column_names:
             raise InputError("Stage 2 learns from latents: pass `stage1_trainer.export_targets(dataset)`.")

@@ -63,9 +63,12 @@ def stage_section(recipe: Recipe, name: str) -> Section:
     return {"seed": recipe.seed} | recipe.trainer | shared | getattr(recipe, name)
 
 
-def deciding_fields(recipe: Recipe, name: str) -> Section:
-    """The fields whose change makes a stage's output stale."""
-    return without_incidentals(stage_section(recipe, name))
+def deciding_fields(recipe: Recipe, name: str, num_processes: int) -> Section:
+    """The fields whose change makes a stage's output stale. Of the batch, only its global size counts."""
+    fields = without_incidentals(stage_section(recipe, name))
+    per_device = fields.pop("per_device_train_batch_size", _DEFAULTS["per_device_train_batch_size"])
+    accumulation = fields.pop("gradient_accumulation_steps", 1)
+    return {"global_batch_size": int(per_device) * int(accumulation) * num_processes} | fields
 
 
 def without_incidentals(section: Section) -> Section:

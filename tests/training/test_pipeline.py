@@ -15,8 +15,9 @@ from safetensors.torch import load_file
 from latentgrm import LatentJudge, Stage1Trainer, Stage2Trainer
 from latentgrm.cli import main
 from latentgrm.data import task
-from latentgrm.training.recipe import DataRecipe
+from latentgrm.training.recipe import DataRecipe, load_recipe
 from latentgrm.training.splits import read_splits
+from latentgrm.training.stage_config import deciding_fields
 from tests.training.helpers import save_small_recipe, write_rows
 
 STAGES = [
@@ -78,8 +79,10 @@ def test_a_run_leaves_three_judges_and_names_its_bad_rows(finished):
     )
 
 
-def test_only_what_depends_on_a_change_is_rebuilt(rerun, tmp_path):
-    assert rerun("--trainer.logging_steps", "2") == []
+def test_only_what_depends_on_a_change_is_rebuilt(rerun, finished, tmp_path):
+    assert rerun("--trainer.logging_steps", "2", "--trainer.per_device_train_batch_size", "1") == []
+    moved = shutil.copy(finished[1].parent / "records.jsonl", tmp_path)
+    assert rerun("--data.train", moved) == rerun() == ["data"]  # Its bad rows are named by their file.
     assert rerun("--stage2.learning_rate", "0.02") == ["stage2", "judge", "report"]
     weights = tmp_path / "run" / "joint" / "autoencoder.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1])
@@ -120,6 +123,8 @@ def test_a_folder_in_use_or_not_ours_is_left_alone(finished, tmp_path, capsys):
     with FileLock(tmp_path / ".lock"):
         assert main(command) == 2
     assert "Another run is using" in capsys.readouterr().err
+    assert main([*command, "--model", str(tmp_path / "explicit")]) == 2
+    assert "would replace its own input" in capsys.readouterr().err
     (tmp_path / "judge").mkdir()
     (tmp_path / "judge" / "notes.txt").write_text("mine")
     assert main(command) == 2
@@ -156,6 +161,13 @@ def test_two_processes_train_the_same_judge_as_one(finished, tmp_path):
         )
         assert len(one) == 5 and two == pytest.approx(one, rel=1e-3)
     torch.testing.assert_close(judge_weights(tmp_path), judge_weights(finished[1]), atol=1e-3, rtol=0)
+
+
+def test_another_number_of_processes_matters_only_if_it_changes_the_batch(finished):
+    recipe = load_recipe(finished[0])
+    assert deciding_fields(recipe, "joint", 1) == deciding_fields(recipe, "joint", 2)
+    del recipe.trainer["global_batch_size"]
+    assert [deciding_fields(recipe, "joint", count)["global_batch_size"] for count in (1, 2)] == [4, 8]
 
 
 def test_held_out_instructions_never_reach_training_even_swapped(tmp_path):

@@ -108,6 +108,12 @@ def test_stage2_refuses_data_without_latents(tmp_path, tokenizer):
         Stage2Trainer(random_backbone(), Stage2Config(str(tmp_path), **QUIET), data, None, tokenizer)
 
 
+def test_prompt_and_thought_fit_the_backbones_context():
+    _, tokenizer = plain_chat_model()
+    tokenizer.model_max_length = 2048
+    assert fit_settings(tokenizer, max_steps=256).max_prompt_tokens == 2048 - 256 - 1
+
+
 def test_trainers_send_no_telemetry(tmp_path, monkeypatch):
     sent = []
     monkeypatch.delenv("CI", raising=False)
