@@ -15,10 +15,13 @@ _ONE_THREAD = dict.fromkeys(
 )
 _function: Callable[[Any], Any]
 
+_MAX_WORKERS = 32
+"""Each holds spaCy and torch, near 1 GB."""
+
 
 def available_cores() -> int:
     """Within the affinity mask and a container's quota. A daemon, such as a data loader, can start none."""
-    return 1 if multiprocessing.current_process().daemon else loky.cpu_count()
+    return 1 if multiprocessing.current_process().daemon else min(loky.cpu_count(), _MAX_WORKERS)
 
 
 def _install(function: Callable[[Any], Any]) -> None:

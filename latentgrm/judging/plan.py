@@ -31,7 +31,7 @@ class Rollout:
     log_odds: float
     """In favour of the response shown first."""
     ended: bool
-    """Whether the judge wanted to stop where it did. False if it was closed at `max_steps` against its will."""
+    """Whether the judge wanted to stop where it did. False if `max_steps` closed it in mid-thought."""
 
 
 @dataclass(frozen=True)

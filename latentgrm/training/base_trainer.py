@@ -113,6 +113,12 @@ class LatentTrainer(SFTTrainer):
         loss = per_example.sum() / (num_items_in_batch or len(examples))
         return (loss, losses) if return_outputs else loss
 
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """The loss's parts cover all processes, like the loss."""
+        for values in self._metrics["train"].values() if self.model.training else ():
+            values[:] = gather_object(values)
+        super().log(logs, start_time)
+
     def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> float:
         """Examples in this step for each process, as DDP averages gradients over processes."""
         count = torch.tensor(float(sum(len(batch["examples"]) for batch in batch_samples)), device=device)

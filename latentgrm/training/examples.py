@@ -1,9 +1,12 @@
 """Records as token ids and chunk boundaries: the dataset that the trainers read."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 from datasets import Dataset, Features, List, Value
 from tqdm.auto import tqdm
@@ -61,13 +64,19 @@ def _example(row: dict[str, Any]) -> Example:
 
 
 def with_latents(dataset: Dataset, latents: Sequence[Trajectory]) -> Dataset:
+    starts = np.cumsum([0, *map(len, latents)])
     columns = {
-        "latent_ids": [list(trajectory.token_ids.int().numpy()) for trajectory in latents],
-        "latent_weights": [list(trajectory.weights.numpy()) for trajectory in latents],
+        "latent_ids": torch.cat([thought.token_ids for thought in latents]).int().numpy(),
+        "latent_weights": torch.cat([thought.weights for thought in latents]).numpy(),
     }
     dataset = dataset.select_columns(list(_FEATURES))
     for name, values in columns.items():
-        dataset = dataset.add_column(name, values)
+        steps = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+        # Without a fingerprint, `datasets` would pickle the column to make one.
+        fingerprint = hashlib.sha256(dataset._fingerprint.encode() + values.tobytes()).hexdigest()[:16]
+        dataset = dataset.add_column(
+            name, pa.ListArray.from_arrays(starts, steps), new_fingerprint=fingerprint
+        )
     return dataset
 
 

@@ -53,6 +53,7 @@ from latentgrm.training.stage_config import BASELINES, deciding_fields, stage_co
 
 logger = logging.getLogger(__name__)
 
+_MODEL_FILES = ["*.safetensors", "*.json", "*.jinja", "*.model", "*.txt"]
 _LONGEST_WAIT = timedelta(hours=6)
 """Other processes wait while the first chunks the data or scores the judges."""
 
@@ -68,15 +69,21 @@ def start_run() -> PartialState:
 
 
 def weights_key(name: str) -> Any:
-    """Something that changes when a model's weights do."""
-    try:
-        config_file = transformers.utils.cached_file(name, "config.json")
-        AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{name} is not a model's folder or hub id: {error}") from None
-    if Path(name).is_dir():
-        return on_main_process(lambda: file_digests(Path(name), "*"))
-    return [name, Path(config_file).parent.name]  # The hub's cache names that folder by its commit.
+    """The content of a model's weights, config and tokenizer. A new commit to its card changes nothing."""
+
+    def digests() -> dict[str, str]:
+        try:
+            AutoConfig.from_pretrained(name, trust_remote_code=False)
+            folder = (
+                name
+                if Path(name).is_dir()
+                else huggingface_hub.snapshot_download(name, allow_patterns=_MODEL_FILES)
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(f"{name} is not a model's folder or hub id: {error}") from None
+        return file_digests(Path(folder), *_MODEL_FILES, "pytorch_model*.bin")
+
+    return on_main_process(digests)
 
 
 def train(recipe: Recipe) -> dict[str, Any]:
@@ -224,10 +231,12 @@ class _Pipeline:
 
     def _assemble_judge(self, folder: Path) -> None:
         if self.recipe.lora:
-            model = PeftModel.from_pretrained(self._autoencoder().into_decoder(), self.stage2.path)
+            decoder = self._autoencoder().to(PartialState().device).into_decoder()
+            model = PeftModel.from_pretrained(decoder, self.stage2.path, torch_device="cpu")
         else:
             model = self._load(str(self.stage2.path))
         save_judge(model, self.tokenizer, self.settings, folder)
+        model.cpu()
         # Calibrate the saved weights, on the path that users will run them on.
         backend = TransformersBackend.load(str(folder), self.settings)
         steps = median_low(map(len, load_datasets(self.data.path)["eval_dataset"]["boundaries"]))

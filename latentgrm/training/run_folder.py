@@ -38,11 +38,10 @@ def content_key(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def file_digests(folder: Path, pattern: str = "**/*") -> dict[str, str]:
+def file_digests(folder: Path, *patterns: str) -> dict[str, str]:
+    found = (path for pattern in patterns for path in folder.glob(pattern))
     paths = (
-        path
-        for path in folder.glob(pattern)
-        if path.is_file() and path.name not in (_MANIFEST, LOG_NAME, LEFT_OUT_NAME)
+        path for path in found if path.is_file() and path.name not in (_MANIFEST, LOG_NAME, LEFT_OUT_NAME)
     )
     return {path.relative_to(folder).as_posix(): _digest(path) for path in paths}
 
@@ -167,7 +166,7 @@ def _digest(path: Path) -> str:
 
 
 def _seal(folder: Path, key: str) -> dict[str, str]:
-    files = file_digests(folder)
+    files = file_digests(folder, "**/*")
     (folder / _MANIFEST).write_text(json.dumps({"format": RUN_FORMAT, "key": key, "files": files}, indent=1))
     return files
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from torch import Tensor
 
 from latentgrm.judging.plan import RolloutRequest, single_round
@@ -67,7 +68,7 @@ class Stage2Trainer(LatentTrainer):
             if dataset is not None:
                 self._prepare_dataset(dataset)
         if isinstance(model, TraceAutoencoder):
-            model = model.into_decoder()
+            model = model.to(args.device).into_decoder()  # On the host, each process would merge a copy.
         model, processing_class, settings = open_backbone(model, args, processing_class, settings)
         use_packed_attention(model)
         if eval_dataset is not None:
@@ -169,6 +170,16 @@ class Stage2Trainer(LatentTrainer):
         scale = self.settings.noise_scale if self.args.noise_scale is None else self.args.noise_scale
         weights = perturb(log_weights, token_ids, keys, steps, torch.tensor(scale))
         return token_ids.to(self.args.device), weights.to(self.args.device)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not isinstance(self.model, PeftModel):
+            return super()._load_from_checkpoint(resume_from_checkpoint, model)
+        # Left to choose, PEFT reads the adapter onto the first GPU, in every process.
+        set_peft_model_state_dict(self.model, load_peft_weights(resume_from_checkpoint, device="cpu"))
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
         """A tied head is not missing: it came with the embeddings."""

@@ -26,12 +26,13 @@ _DEFAULTS = {
     "weight_decay": 0.01,
     "logging_steps": 0.05,
     "save_steps": 0.1,
-    "save_total_limit": 2,
+    "save_total_limit": 3,  # The newest, the one before it, and Stage 2's best.
     "eval_steps": 0.25,
 }
 _SET_BY_THE_PIPELINE = (
     "output_dir",
     "phase",
+    "ddp_timeout",
     "reward_temperature",
     "max_length",
     "packing",
@@ -41,6 +42,8 @@ _SET_BY_THE_PIPELINE = (
 _WITHOUT_EFFECT_ON_WEIGHTS = (
     "activation_checkpointing",
     "dataloader_num_workers",
+    "ddp_bucket_cap_mb",
+    "ddp_find_unused_parameters",
     "disable_tqdm",
     "health_examples",
     "log_level",

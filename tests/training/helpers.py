@@ -124,13 +124,15 @@ def save_small_recipe(folder, data, **sections):
     """A recipe that takes `plain_chat_model` through every stage, five steps each, into `folder/run`."""
     for part in plain_chat_model():
         part.save_pretrained(folder / "backbone")
+    # Every token but the end marker: at a cut-off, rounding could swap one token for another.
+    top_k = len(task_tokenizer()) - 1
     steps = {"max_steps": 5, "global_batch_size": 4, "per_device_train_batch_size": 4, "warmup_steps": 0}
     recipe = {
         "output_dir": str(folder / "run"),
         "model": str(folder / "backbone"),
         "lora": {"r": 4, "lora_alpha": 4, "lora_dropout": 0.0},
         "data": data,
-        "judge": {"template": task.TEMPLATE, "max_steps": 22, "max_prompt_tokens": 300},
+        "judge": {"template": task.TEMPLATE, "max_steps": 22, "max_prompt_tokens": 300, "top_k": top_k},
         "trainer": steps | {"optim": "sgd", "learning_rate": 0.05, "logging_steps": 1, "save_steps": 1},
         "verdict_only": {},
         "explicit": {},

@@ -156,11 +156,15 @@ def test_two_processes_train_the_same_judge_as_one(finished, tmp_path):
     assert result.returncode == 0, result.stderr[-3000:]
     for stage in ("explicit", "anchor", "encoder", "decoder", "joint", "stage2"):
         one, two = (
-            [entry["loss"] for entry in json.loads((run / stage / "log.json").read_text()) if "loss" in entry]
+            [
+                entry["loss"] + entry.get("kl", 0)
+                for entry in json.loads((run / stage / "log.json").read_text())
+                if "loss" in entry
+            ]
             for run in (finished[1], tmp_path)
         )
-        assert len(one) == 5 and two == pytest.approx(one, rel=1e-3)
-    torch.testing.assert_close(judge_weights(tmp_path), judge_weights(finished[1]), atol=1e-3, rtol=0)
+        assert len(one) == 5 and two == pytest.approx(one, rel=1e-5)
+    torch.testing.assert_close(judge_weights(tmp_path), judge_weights(finished[1]), atol=1e-5, rtol=0)
 
 
 def test_another_number_of_processes_matters_only_if_it_changes_the_batch(finished):

@@ -55,7 +55,7 @@ def test_a_backbone_without_think_tokens_learns_to_stop_under_lora_with_tied_emb
     assert model.get_input_embeddings().weight is model.get_output_embeddings().weight
     settings = fit_settings(tokenizer, template=task.TEMPLATE, max_steps=12, noise_scale=0.0)
     thought = Trajectory(torch.arange(10, 40).view(3, 10), torch.full((3, 10), 0.1))
-    train, unseen = (with_latents(ragged_dataset(32, seed), [thought] * 32) for seed in (0, 1))
+    train, unseen = (with_latents(ragged_dataset(n, seed=n), [thought] * n) for n in (512, 32))
     train, unseen = (data.map(lambda _: {"boundaries": [1, 2, 3]}) for data in (train, unseen))
     args = Stage2Config(str(tmp_path), max_steps=200, learning_rate=1e-2, early_readouts=0, **QUIET)
     peft_config = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
