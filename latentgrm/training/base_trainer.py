@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
+from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import AutoTokenizer
@@ -87,6 +88,11 @@ class LatentTrainer(SFTTrainer):
     def validation_metrics(self, dataset: Dataset) -> dict[str, float]:
         """Figures beyond the losses, the same on every process."""
         raise NotImplementedError
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        # PEFT copies each adapter's input to float32, for autocast to copy it back and keep it for backward.
+        with disable_input_dtype_casting(self.model, active=self.accelerator.native_amp):
+            return super().training_step(*args, **kwargs)
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
