@@ -105,7 +105,7 @@ def trainer_config(
         refuse_unknown(section, known.difference(_SET_BY_THE_PIPELINE))
         fields |= section
         if global_size := fields.pop("global_batch_size", None):
-            fields |= _split_batch(global_size, fields, num_processes)
+            fields |= _split_batch(int(str(global_size)), fields, num_processes)
         words = [f"--{key}={_as_argument(value)}" for key, value in fields.items() if value is not None]
         parser = TrlParser(config_class, exit_on_error=False)
         parser.set_defaults_with_config(**{key: None for key, value in fields.items() if value is None})
@@ -121,7 +121,8 @@ def _split_batch(global_size: int, fields: Section, num_processes: int) -> Secti
     share, remainder = divmod(global_size, num_processes)
     if remainder or share < 1:
         raise InputError(f"a global batch of {global_size} does not divide among {num_processes} processes")
-    size = max(size for size in range(1, fields["per_device_train_batch_size"] + 1) if share % size == 0)
+    largest = int(str(fields["per_device_train_batch_size"]))
+    size = max(size for size in range(1, largest + 1) if share % size == 0)
     return {"per_device_train_batch_size": size, "gradient_accumulation_steps": share // size}
 
 

@@ -61,6 +61,10 @@ def test_a_recipe_as_people_save_it(tmp_path):
     assert load_recipe(path) == load_recipe(DEMO)
     path.write_text(DEMO.read_text().replace('"no"', "no"))  # YAML reads a bare `no` as false.
     assert stage_config(load_recipe(path), "joint", tmp_path, 1).eval_strategy == "no"
+    quoted = load_recipe(
+        DEMO, ["--joint.global_batch_size", "'12'", "--joint.per_device_train_batch_size", "'8'"]
+    )
+    assert stage_config(quoted, "joint", tmp_path, 1).per_device_train_batch_size == 6
     path.write_text(DEMO.read_text() + "stage2: {}\n")
     with pytest.raises(InputError, match="'stage2' is given twice"):
         load_recipe(path)
