@@ -174,7 +174,7 @@ class VllmChat(LocalChat):
             from vllm import LLM
         except ModuleNotFoundError:
             raise InputError(
-                "vLLM is not installed. Install it with `pip install 'latentgrm[vllm]'`."
+                "vLLM is not installed. In a clone of LatentGRM, run `pip install '.[vllm]'`."
             ) from None
         return LLM(self.name, **self.engine_options)
 

@@ -13,7 +13,7 @@ _ROUTE_PLUGINS = "vllm.endpoint_plugins"
 def engine_environment(routes: bool) -> dict[str, str]:
     """The variables to set before vLLM starts, for an engine alone or for a server with our routes."""
     if find_spec("vllm") is None:
-        raise InputError("vLLM is not installed. Install it with `pip install 'latentgrm[vllm]'`.")
+        raise InputError("vLLM is not installed. In a clone of LatentGRM, run `pip install '.[vllm]'`.")
     installed = entry_points()
     if _PLUGIN not in installed.select(group="vllm.general_plugins").names:
         raise InputError("vLLM finds its plugins among installed packages: run `pip install` on LatentGRM.")
