@@ -10,10 +10,9 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from latentgrm import LatentJudge
+from latentgrm.evaluation.controls import NOISE_FREE
 from latentgrm.evaluation.scoring import score
 from latentgrm.training.splits import load_records
-
-NOISE_FREE = {"votes": 1, "early_stop": False}
 
 
 def main() -> None:

@@ -23,9 +23,10 @@ import transformers
 from judge_plot import draw
 from judge_vllm import compare_on_vllm
 from judge_workload import PROMPT_TOKENS, VOTES, Workload, judge_forced, median_seconds
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from latentgrm.judging.plan import Plan
+from latentgrm.judging.transformers_backend.decoder import SDPA_KERNELS
 from latentgrm.protocol import Pair
 
 SECTIONS = ("methods", "votes", "equal_length", "lengths", "latency", "memory", "vllm")
@@ -69,7 +70,7 @@ class Benchmark:
         rows["latent"] = len(pairs), self._latent(pairs, repeats)
         rows["explicit_shared"] = baselines.explicit_shared(work, engine, repeats, self.quick)
         # cuDNN, which PyTorch may prefer, builds a kernel for each new length and would halve their speed.
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        with sdpa_kernel(SDPA_KERNELS):
             rows["latent_rows"] = baselines.latent_rows(work, repeats)
             rows["explicit_generate"] = baselines.explicit_generate(work, stock, repeats, self.quick)
         return {name: seconds for name, (_, seconds) in reversed(rows.items())} | {

@@ -59,8 +59,8 @@ def generate_records(count: int, seed: int) -> Iterator[dict[str, str]]:
                 f"{number}. The {name} must be {value}. {tag}"
                 for number, ((name, value), tag) in enumerate(zip(requirements, _TAGS, strict=True), 1)
             ),
-            "response_a": _response(a),
-            "response_b": _response(b),
+            "response_a": write_response(a),
+            "response_b": write_response(b),
             "judge": _trace(requirements, a, b, winner, by_hard_rule),
             "winner": winner,
             "difficulty": "easy"
@@ -93,7 +93,7 @@ def _score(requirements: Requirements, description: Description) -> tuple[bool, 
     return hard_rule, sum(principles)
 
 
-def _response(description: Description) -> str:
+def write_response(description: Description) -> str:
     *first, last = description.values()
     return f"It is {', '.join(first)} and {last}."
 

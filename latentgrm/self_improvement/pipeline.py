@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from peft import LoraConfig
 from transformers import AutoTokenizer, set_seed
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
@@ -28,13 +27,12 @@ from latentgrm.training.judge_folder import merged
 from latentgrm.training.pipeline import free_memory, start_run, weights_key
 from latentgrm.training.run_folder import (
     RunFolder,
-    SealCheckpoints,
     checkpoint_folder,
     content_key,
-    last_checkpoint,
     on_main_process,
+    train_resumably,
 )
-from latentgrm.training.stage_config import trainer_config, without_incidentals
+from latentgrm.training.stage_config import lora_config, trainer_config, without_incidentals
 
 logger = logging.getLogger(__name__)
 
@@ -183,19 +181,16 @@ class _Pipeline:
             "args": self._config(checkpoint_folder(folder)),
             "train_dataset": Dataset.from_list(rows),
             "processing_class": AutoTokenizer.from_pretrained(recipe.model, padding_side="left"),
-            "peft_config": recipe.lora and LoraConfig(task_type="CAUSAL_LM", **recipe.lora.model_dump()),
+            "peft_config": lora_config(recipe.lora),
         }
         if self.is_online:
             trainer = GRPOTrainer(recipe.model, GroupReward(semantic_voting(recipe), name="voting"), **parts)
         else:
             trainer = DPOTrainer(recipe.model, **parts)
-        trainer.add_callback(SealCheckpoints())
-        trainer.train(resume_from_checkpoint=on_main_process(lambda: last_checkpoint(folder)))
+        train_resumably(trainer, folder)
         trainer.model.config.use_cache = True  # Trainers turn it off.
         if not recipe.lora:
             trainer.save_model(str(folder))
-        if trainer.is_world_process_zero():
-            if recipe.lora:
-                merged(trainer.model).save_pretrained(folder)
-                trainer.processing_class.save_pretrained(folder)
-            (folder / "log.json").write_text(json.dumps(trainer.state.log_history, indent=1))
+        elif trainer.is_world_process_zero():
+            merged(trainer.model).save_pretrained(folder)
+            trainer.processing_class.save_pretrained(folder)

@@ -12,20 +12,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from latentgrm.judging.transformers_backend.decoder import evaluating
+from latentgrm.judging.transformers_backend.decoder import SDPA_KERNELS, evaluating
 from latentgrm.protocol import InputError
 
 SOFT = -1
 """Stands, among token ids, for an embedding that the caller supplies."""
 
 _ATTENTION = "latentgrm_packed"
-# cuDNN is left out: it builds a new plan for each length, and every row has its own.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Branch(NamedTuple):
@@ -164,7 +162,7 @@ def _attend(
     if window and (longest := max(row.shape[2] for row in keys)) > window:
         raise InputError(f"A row of {longest} tokens exceeds the backbone's sliding window of {window}.")
     outputs = []
-    with sdpa_kernel(_KERNELS):
+    with sdpa_kernel(SDPA_KERNELS):
         for q, k, v, mask in zip(queries, keys, values, layout.masks, strict=True):
             if mask is None:
                 outputs.append(attend(q, k, v, None))

@@ -18,7 +18,7 @@ import huggingface_hub
 import torch
 import transformers
 from accelerate import PartialState
-from peft import LoraConfig, PeftModel
+from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
 from trl import SFTTrainer
 
@@ -36,20 +36,18 @@ from latentgrm.training.muon import MuonWithAdamW
 from latentgrm.training.recipe import Recipe
 from latentgrm.training.report import print_report, score_judges
 from latentgrm.training.run_folder import (
-    LOG_NAME,
     RunFolder,
-    SealCheckpoints,
     Stage,
     checkpoint_folder,
     content_key,
     file_digests,
-    last_checkpoint,
     on_main_process,
+    train_resumably,
 )
 from latentgrm.training.splits import Splits, load_datasets, load_records, read_splits, save_splits
 from latentgrm.training.stage1_trainer import PHASES, Stage1Trainer
 from latentgrm.training.stage2_trainer import Stage2Trainer
-from latentgrm.training.stage_config import BASELINES, deciding_fields, stage_config, stage_names
+from latentgrm.training.stage_config import BASELINES, deciding_fields, lora_config, stage_config, stage_names
 
 logger = logging.getLogger(__name__)
 
@@ -181,11 +179,9 @@ class _Pipeline:
             trainer, save = make_trainer(name, args)
             if self.recipe.muon:
                 trainer.optimizer = MuonWithAdamW(trainer.model, args.learning_rate, args.weight_decay)
-            trainer.add_callback(SealCheckpoints())
-            trainer.train(resume_from_checkpoint=on_main_process(lambda: last_checkpoint(folder)))
+            train_resumably(trainer, folder)
             if trainer.is_world_process_zero():
                 save(folder)
-                (folder / LOG_NAME).write_text(json.dumps(trainer.state.log_history, indent=1))
 
         inputs = [
             inputs,
@@ -206,7 +202,9 @@ class _Pipeline:
             for argument, dataset in load_datasets(self.data.path).items()
         }
         model = self._load(self.backbone)
-        trainer = SFTTrainer(model, args, processing_class=self.tokenizer, peft_config=self._lora(), **data)
+        trainer = SFTTrainer(
+            model, args, processing_class=self.tokenizer, peft_config=lora_config(self.recipe.lora), **data
+        )
         return trainer, lambda folder: save_judge(trainer.model, self.tokenizer, settings, folder)
 
     def _train_phase(self, name: str, args: Any) -> tuple[Any, Callable]:
@@ -225,7 +223,7 @@ class _Pipeline:
         data = load_datasets(self.targets.path)
         model = self._autoencoder()
         trainer = Stage2Trainer(
-            model, args, processing_class=self.tokenizer, peft_config=self._lora(), **data
+            model, args, processing_class=self.tokenizer, peft_config=lora_config(self.recipe.lora), **data
         )
         return trainer, trainer.model.save_pretrained
 
@@ -261,16 +259,15 @@ class _Pipeline:
         """As the last finished phase left it."""
         free_memory()
         set_seed(self.recipe.seed)
-        autoencoder = TraceAutoencoder(self._load(self.backbone), self.settings, self._lora())
+        autoencoder = TraceAutoencoder(
+            self._load(self.backbone), self.settings, lora_config(self.recipe.lora)
+        )
         if self.stage1:
             autoencoder.load(self.stage1.path)
         return autoencoder
 
     def _load(self, name: str) -> Any:
         return AutoModelForCausalLM.from_pretrained(name, dtype=self.dtype, **LOCAL_CODE_ONLY)
-
-    def _lora(self) -> LoraConfig | None:
-        return self.recipe.lora and LoraConfig(task_type="CAUSAL_LM", **self.recipe.lora.model_dump())
 
 
 def free_memory() -> None:

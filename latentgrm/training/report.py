@@ -10,16 +10,15 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from latentgrm.data.records import Record
-from latentgrm.evaluation.controls import with_shuffled_latents
+from latentgrm.evaluation.controls import NOISE_FREE, with_shuffled_latents
 from latentgrm.evaluation.scoring import score
 from latentgrm.judging.judge import LatentJudge
 
-_NOISE_FREE = {"votes": 1, "early_stop": False}
 _ROWS: dict[str, dict[str, dict[str, Any]]] = {
-    "verdict_only": {"Verdict only": _NOISE_FREE},
-    "explicit": {"Explicit, greedy": _NOISE_FREE},
+    "verdict_only": {"Verdict only": NOISE_FREE},
+    "explicit": {"Explicit, greedy": NOISE_FREE},
     "judge": {
-        "Latent, noise-free": _NOISE_FREE,
+        "Latent, noise-free": NOISE_FREE,
         "Latent, 5 votes, one order": {"protocol": "paper", "early_stop": False},
         "Latent, default": {},
     },

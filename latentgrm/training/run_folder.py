@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 RUN_FORMAT = 1
-LOG_NAME, LEFT_OUT_NAME = "log.json", "left_out.jsonl"
+_LOG_NAME, LEFT_OUT_NAME = "log.json", "left_out.jsonl"
 """For people. They hold timings and paths, on which no later stage depends."""
 _MANIFEST = "stage.json"
 _CHECKPOINTS = "checkpoints"
@@ -41,7 +41,7 @@ def content_key(value: Any) -> str:
 def file_digests(folder: Path, *patterns: str) -> dict[str, str]:
     found = (path for pattern in patterns for path in folder.glob(pattern))
     paths = (
-        path for path in found if path.is_file() and path.name not in (_MANIFEST, LOG_NAME, LEFT_OUT_NAME)
+        path for path in found if path.is_file() and path.name not in (_MANIFEST, _LOG_NAME, LEFT_OUT_NAME)
     )
     return {path.relative_to(folder).as_posix(): _digest(path) for path in paths}
 
@@ -132,7 +132,15 @@ def checkpoint_folder(work: Path) -> Path:
     return work / _CHECKPOINTS
 
 
-class SealCheckpoints(TrainerCallback):
+def train_resumably(trainer: Any, work: Path) -> None:
+    """Train on from the work folder's last intact checkpoint, and leave the log there."""
+    trainer.add_callback(_SealCheckpoints())
+    trainer.train(resume_from_checkpoint=on_main_process(lambda: _last_checkpoint(work)))
+    if trainer.is_world_process_zero():
+        (work / _LOG_NAME).write_text(json.dumps(trainer.state.log_history, indent=1))
+
+
+class _SealCheckpoints(TrainerCallback):
     """Records each checkpoint's files, so that a half-written or damaged one is never resumed from."""
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -140,7 +148,7 @@ class SealCheckpoints(TrainerCallback):
         on_main_process(lambda: _seal(Path(args.output_dir, f"checkpoint-{state.global_step}"), "checkpoint"))
 
 
-def last_checkpoint(work: Path) -> str | None:
+def _last_checkpoint(work: Path) -> str | None:
     """The newest intact checkpoint. Broken ones are removed."""
     intact = []
     for checkpoint in checkpoint_folder(work).glob("checkpoint-*"):

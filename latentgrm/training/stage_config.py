@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import LoraConfig
 from trl import SFTConfig, TrlParser
 
 from latentgrm.protocol import InputError
-from latentgrm.training.recipe import Recipe, Section, refuse_unknown
+from latentgrm.training.recipe import LoraRecipe, Recipe, Section, refuse_unknown
 from latentgrm.training.stage1_trainer import PHASES, Stage1Config
 from latentgrm.training.stage2_trainer import Stage2Config
 
@@ -76,6 +77,10 @@ def deciding_fields(recipe: Recipe, name: str, num_processes: int) -> Section:
 
 def without_incidentals(section: Section) -> Section:
     return {key: value for key, value in section.items() if key not in _WITHOUT_EFFECT_ON_WEIGHTS}
+
+
+def lora_config(lora: LoraRecipe | None) -> LoraConfig | None:
+    return lora and LoraConfig(task_type="CAUSAL_LM", **lora.model_dump())
 
 
 def stage_config(recipe: Recipe, name: str, folder: Path, num_processes: int) -> Any:

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer, set_seed
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from latentgrm.data.split import split_by_instruction
-from latentgrm.data.task import PROPERTIES, criteria_met, generate_records
+from latentgrm.data.task import PROPERTIES, criteria_met, generate_records, write_response
 from latentgrm.protocol import LOCAL_CODE_ONLY
 from latentgrm.rewards import JudgeReward
 from latentgrm.training.muon import MuonWithAdamW
@@ -31,8 +31,9 @@ ANSWER_TOKENS = 16
 def in_fixed_order(response: str) -> str:
     """The same properties, always in one order, which a tiny policy learns sooner."""
     words = set(re.findall(r"\w+", response))
-    *first, last = (value for values in PROPERTIES.values() for value in values if value in words)
-    return f"It is {', '.join(first)} and {last}."
+    return write_response(
+        {name: value for name, values in PROPERTIES.items() for value in values if value in words}
+    )
 
 
 def true_score(policy: Any, tokenizer: Any, rows: list[dict[str, str]]) -> float:

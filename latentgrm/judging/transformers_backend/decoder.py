@@ -17,7 +17,7 @@ from latentgrm.judging.transformers_backend.attention import Pass
 
 _NAME = "latentgrm"
 # cuDNN is left out: it builds a kernel for each new shape.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _Attend = Callable[[Tensor, Tensor, Tensor, float, int | None], Tensor]
 _current = threading.local()
 
@@ -129,7 +129,7 @@ class Decoder:
     @contextmanager
     def plugged_in(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(sdpa_kernel(_KERNELS))
+            stack.enter_context(sdpa_kernel(SDPA_KERNELS))
             stack.callback(setattr, self.config, "_attn_implementation", self.config._attn_implementation)
             self.config._attn_implementation = _NAME
             for layer in self._to_compile:
