@@ -1,0 +1,1 @@
+"""Explanations of a judge's thoughts, and the interventions that test them."""
