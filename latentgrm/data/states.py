@@ -1,0 +1,155 @@
+"""What a written evaluation says outright: the state of each criterion, and the winner.
+
+Only marks and plain statements count. Prose such as "Fails to provide an example" marks nothing.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, cast
+
+from latentgrm.data.trace import header_length, parse_trace, split_lines
+from latentgrm.protocol import Side
+
+State = Literal["met", "not_met", "partial"]
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """What an evaluation says of one response under one criterion."""
+
+    response: Side
+    number: int
+    tag: str | None
+    state: State | None
+    """None if it is not marked, or marked in two ways."""
+    justification: str
+    """Without the header, the `Justification:` label and the mark."""
+
+
+_MET = r"met|meets|pass(?:e[sd])?|satisfie[sd]|fulfill(?:s|ed)|complies|compliant"
+_FAILED = r"fail(?:s|ed|ure)?|violate[sd]|violation|unmet|unsatisfied|non-?compliant"
+# Every repetition is bounded, so that matching stays linear on any input.
+_MARK = (
+    rf"(?:(?P<partial>(?:partial(?:ly)?|partly|mostly|not fully)[ _-](?:{_MET}|{_FAILED})|partial(?:ly)?)"
+    rf"|(?P<not_met>not[ _-](?:{_MET})|does not (?:meet|pass|satisfy)|{_FAILED}|false|no|(?-i:F)|[✗✘❌])"
+    rf"|(?P<met>(?:fully )?(?:{_MET})|true|yes|(?-i:T)|[✓✔✅]\ufe0f?))"
+)
+_STRESS = r"[*_]{0,2}+"
+_GAP = r"[ \t]{0,8}+"
+_BRACKETED = rf"[\[(]{_STRESS}{_MARK}{_STRESS}(?:{_GAP}(?:[,;:–—]|- )[^()\[\]]{{0,60}}+)?[\])]"
+_REASON = rf"{_STRESS}(?:Justification|Reason(?:ing)?){_STRESS}:{_STRESS}{_GAP}"
+_STATUS = rf"{_STRESS}(?:Status|State|Result|Verdict|Met){_STRESS}[:?]{_STRESS}{_GAP}"
+
+_LABEL = re.compile(rf"(?:[-•*] )?{_REASON}", re.IGNORECASE)
+_NAME = re.compile(r"[^:\r\n]{0,200}+:[*_]{0,2}")
+_OPENING = [
+    re.compile(rf"(?:[-•*] )?(?:{_STATUS})?(?:[✓✔✅✗✘❌]\ufe0f? (?=\w))?{_STRESS}{mark}", re.IGNORECASE)
+    for mark in (
+        rf"{_BRACKETED}{_STRESS}{_GAP}[.:–—-]?",
+        rf"{_MARK}{_STRESS}(?:[.:;!]{_STRESS}(?=\s|$)|{_GAP}(?:[–—]|- |$|(?={_REASON})))",
+    )
+]
+_CLOSING = [
+    re.compile(rf"{mark}{_STRESS}\.?{_STRESS}$", re.IGNORECASE)
+    for mark in (
+        rf"{_STRESS}{_BRACKETED}",
+        rf"(?:(?<=[.!?])|(?<=[.!?][\"”’')])|{_GAP}(?:[–—→]|(?<= )(?:--?>?|=>)))"
+        rf"{_GAP}(?<=[ \t–—→])(?:{_STATUS})?{_STRESS}{_MARK}",
+    )
+]
+_MARK_CHARACTERS = 120
+# These are also what a reason may be about: "F. Scott Fitzgerald", "No. 5", "returns a flag (true)".
+_ALSO_A_SUBJECT = re.compile(r"t|f|true|false|yes|no|partial(?:ly)?|failure|violation", re.IGNORECASE)
+
+
+def read_criteria(trace: str) -> list[Criterion]:
+    """The criteria under each response's header, in the order in which they are written."""
+    return [
+        Criterion(part.side, part.number, part.tag, *_read_marks(part.text))
+        for part in parse_trace(trace)
+        if part.side and part.number is not None
+    ]
+
+
+def _read_marks(text: str) -> tuple[State | None, str]:
+    header = text[: header_length(text)]
+    body = text[len(header) :]
+    if ":" not in header and not _LABEL.match(body.lstrip()):
+        name = _NAME.match(body)  # As in `Criterion 2 (Tone): Met.`
+        if name and _opening_mark(_without_label(body[name.end() :].strip().partition("\n")[0].strip())):
+            body = body[name.end() :]
+    marks: list[re.Match[str]] = []
+    kept: list[str] = []
+    for line in split_lines(body.strip()):
+        rest = line.text.rstrip()
+        if not line.is_code:
+            rest = _without_label(whole := rest.lstrip())
+            # Further down, a line may quote the response: there a mark has a label or the line to itself.
+            if (mark := _opening_mark(rest)) and (not kept or rest != whole or mark.end() == len(rest)):
+                marks.append(mark)
+                rest = _without_label(rest[mark.end() :].lstrip())
+            if mark := _closing_mark(rest):
+                marks.append(mark)
+                rest = rest[: mark.start()].rstrip()
+        if rest or kept:
+            kept.append(rest)
+    states = {cast(State, mark.lastgroup) for mark in marks}
+    return states.pop() if len(states) == 1 else None, "\n".join(kept).rstrip()
+
+
+def _without_label(line: str) -> str:
+    return line[label.end() :] if (label := _LABEL.match(line)) else line
+
+
+def _word(mark: re.Match[str]) -> str:
+    return mark[cast(State, mark.lastgroup)]
+
+
+def _opening_mark(line: str) -> re.Match[str] | None:
+    mark = _OPENING[0].match(line) or _OPENING[1].match(line)
+    if mark and mark[0].endswith(("T.", "F.", "No.")):
+        rest = line[mark.end() :].lstrip()
+        if rest and not _LABEL.match(rest) and (len(_word(mark)) == 1 or rest[0].isdigit()):
+            return None
+    return mark
+
+
+def _closing_mark(line: str) -> re.Match[str] | None:
+    start = max(0, len(line) - _MARK_CHARACTERS)
+    mark = _CLOSING[0].search(line, start) or _CLOSING[1].search(line, start)
+    if mark and _ALSO_A_SUBJECT.fullmatch(_word(mark)):
+        return mark if line[: mark.start()].rstrip(" \t\"”’')").endswith((".", "!", "?")) else None
+    return mark
+
+
+_SIDE = re.compile(r"\b(?i:response|output|answer|assistant) (?:([AB])\b|\(([abAB])\))")
+_PRAISE = (
+    r"(?:(?:the|a|an|our|my|clear(?:ly)?|overall|therefore|thus|slightly|marginally|much|far) ){0,4}"
+    r"(?:better|stronger|superior|preferred|preferable|winner|best)"
+)
+_END = r"(?: (?:response|output|answer|one|choice|option|overall|here)){0,2}"
+_END += r"(?:[.!]?$|,? (?:as|because|since|due to|than)\b)"
+_WINS = re.compile(
+    rf"\x00(?P<side>[AB]) (?:(?:therefore|thus|clearly|narrowly) )?"
+    rf"(?:(?:is|remains) {_PRAISE}{_END}|(?:wins|prevails)(?: overall| on | by |{_END}))"
+    rf"|\b(?i:the (?:winner|better (?:response|output|answer|one)) is) \x00(?P<named>[AB]){_END}"
+)
+_HEDGE = re.compile(
+    r"\b(?:if|unless|whether|neither|nor|not that|would|might|may|could|seems?|although|though|while"
+    r"|whereas|but|however|yet|tie|tied|equally)\b|[?\"“”]",
+    re.IGNORECASE,
+)
+
+
+def concluded_winner(trace: str) -> Side | None:
+    """The winner that the last sentence of the trace states, or None unless it plainly states one."""
+    parts = parse_trace(trace)
+    if not parts:
+        return None
+    ending = parts[-1].text.replace("*", "").replace("\x00", "").rstrip()[-1000:]
+    sentence = re.split(r"(?<=[.!?])\s+|\n", ending)[-1]
+    sentence = _SIDE.sub(lambda side: "\x00" + (side[1] or side[2]).upper(), sentence)
+    claims = list(_WINS.finditer(sentence))
+    if len(claims) != 1 or _HEDGE.search(sentence):
+        return None
+    return cast(Side, claims[0]["side"] or claims[0]["named"])

@@ -1,0 +1,45 @@
+"""A judge's log-odds part of the way through a thought."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from latentgrm.judging.judge import LatentJudge
+from latentgrm.judging.local import LocalSource
+from latentgrm.judging.plan import Prompt, RolloutRequest, single_round
+from latentgrm.judging.voting import plan_verdict
+from latentgrm.latent import Trajectory
+from latentgrm.protocol import InputError, Pair
+
+
+def local_source(judge: LatentJudge) -> LocalSource:
+    if not isinstance(judge.source, LocalSource):
+        raise InputError("a server does not replay thoughts: open the judge's folder")
+    return judge.source
+
+
+def prompt_of(judge: LatentJudge, pair: Pair) -> Prompt:
+    """What the judge reads for the pair with response A shown first, under the judge's own options."""
+    return plan_verdict(pair, local_source(judge).encoder, replace(judge.options, protocol="paper")).prompts[
+        0
+    ]
+
+
+def log_odds_along(
+    judge: LatentJudge, pairs: Sequence[Pair], thoughts: Sequence[Trajectory], steps: Sequence[Sequence[int]]
+) -> list[list[float]]:
+    """For each pair, shown with A first: the log-odds for A after each given number of its latents."""
+    plans, asked = [], []
+    for pair, thought, counts in zip(pairs, thoughts, steps, strict=True):
+        if outside := [count for count in counts if not 0 <= count <= len(thought)]:
+            raise InputError(f"cannot read after {outside[0]} latents of a thought that has {len(thought)}")
+        if distinct := sorted(set(counts)):
+            prompt = prompt_of(judge, pair)
+            requests = [RolloutRequest(prompt=prompt, max_steps=n, prefix=thought[:n]) for n in distinct]
+            plans.append(single_round(requests))
+        asked.append(distinct)
+    outcomes = iter(local_source(judge).run(plans))
+    curves = []
+    for distinct, counts in zip(asked, steps, strict=True):
+        read = dict(zip(distinct, next(outcomes) if distinct else [], strict=True))
+        curves.append([read[count].log_odds for count in counts])
+    return curves
