@@ -1,24 +1,47 @@
+"""`latentgrm train`"""
+
 import argparse
 import logging
+import sys
+
+from latentgrm import shipped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file")
-    parser.epilog = (
-        "Any `--key value` after RECIPE overrides it, as in `--seed 1 --stage2.learning_rate 1e-4`."
+    add_recipe_arguments(parser, "", "--seed 1 --stage2.learning_rate 1e-4")
+
+
+def add_recipe_arguments(parser: argparse.ArgumentParser, group: str, example: str) -> None:
+    names = ", ".join(shipped.recipes(group))
+    parser.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of {names}")
+    parser.add_argument(
+        "--show",
+        action="store_true",
+        help="print the shipped file of that name, to copy it. `accelerate/ddp` and the like work too",
     )
+    parser.epilog = f"Any `--key value` after RECIPE overrides it, as in `{example}`."
     parser.set_defaults(passed_on=[])
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.show:
+        return show(args, "")
+
     from latentgrm.training.recipe import load_recipe
 
-    recipe = load_recipe(args.recipe, args.passed_on)
+    recipe = load_recipe(shipped.find_recipe(args.recipe), args.passed_on)
 
     from latentgrm.training.pipeline import train
 
     log_progress()
     train(recipe)
+
+
+def show(args: argparse.Namespace, group: str) -> None:
+    if args.passed_on:
+        args.command.error("--show prints the file as it is shipped, and takes no overrides")
+    path = shipped.recipes(group).get(args.recipe) or shipped.find_file(args.recipe)
+    sys.stdout.write(path.read_text(encoding="utf-8"))
 
 
 def log_progress() -> None:

@@ -5,7 +5,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora: {r: 8, lora_alpha: 16, lora_dropout: 0.0}
 
 data:
-  train: recipes/self_improve/french.tsv
+  train: shipped:self_improve/french.tsv
   test_fraction: 0.4
   template: "Translate this French sentence into English: {prompt}"
 

@@ -1,5 +1,5 @@
 # Summaries of CNN/DailyMail, at the paper's settings for sampling, voting and DPO.
-# accelerate launch -m latentgrm self-improve recipes/self_improve/summaries.yaml
+# accelerate launch -m latentgrm self-improve summaries
 output_dir: runs/self_improve_summaries
 model: Qwen/Qwen2.5-1.5B-Instruct
 extract: boxed

@@ -1,5 +1,5 @@
 # German to English on WMT24++, at the paper's settings for sampling, voting and DPO.
-# accelerate launch -m latentgrm self-improve recipes/self_improve/translation.yaml
+# accelerate launch -m latentgrm self-improve translation
 output_dir: runs/self_improve_translation
 model: Qwen/Qwen2.5-1.5B-Instruct
 extract: boxed
