@@ -6,6 +6,8 @@ from typing import Any, Literal
 FORMAT_VERSION = 1
 CONFIG_KEY = "latentgrm"
 """The key in a judge's `config.json` that holds its `JudgeSettings`."""
+INTERPRETER_KEY = "latentgrm_interpreter"
+"""The further key that marks an interpreter's."""
 
 IDENTITY_HEADER = "LatentGRM-Judge"
 """The response header in which a server gives a digest of its judge."""
@@ -155,6 +157,8 @@ class Thought:
     """In favour of response A, whichever was shown first."""
     token_ids: list[list[int]]  # [steps][top_k]
     weights: list[list[float]]  # [steps][top_k]
+    ended: bool
+    """Whether the judge wanted to stop here. False after an early verdict, or at the step cap."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_output_argument(parser)
     parser.add_argument("--strict", action="store_true", help="judge nothing if any row is bad")
     parser.add_argument("--window", type=int, metavar="N", help="pairs judged between two writes")
-    parser.add_argument("--trajectories", action="store_true", help="also write each rollout's thoughts")
+    parser.add_argument("--trajectories", action="store_true", help="also save the thoughts, for `explain`")
     add_judge_arguments(parser)
     parser.epilog = "With -o, the same command resumes a run that was stopped, and retries its bad rows."
 
@@ -134,7 +134,8 @@ def _judge_and_write(items: "Spool", settings: str, faults: Faults, args: argpar
     if server:
         server.compare_many([SOUND_PAIR])
     served = server and server.source.identity
-    job = {"another judge": short_digest(served or judge_identity(args.model)), "other options": settings}
+    identity, options = served or judge_identity(args.model), judge_options(args)
+    job = {"another judge": short_digest(identity), "other options": settings}
 
     def fingerprint(item: "Item") -> Fingerprint:
         return {**job, "other input": item.digest()}
@@ -158,7 +159,7 @@ def _judge_and_write(items: "Spool", settings: str, faults: Faults, args: argpar
         for item in tqdm(pending, total=total, initial=done, unit="pair", smoothing=0, disable=done == total):
             if server and server.source.identity != served:
                 raise ConnectionError(f"{args.model} came back with another judge")
-            result = item.result()
+            result = item.result(identity, options)
             results.write(item.index, result, fingerprint(item))
             tally.add(result)
     print(tally, file=sys.stderr)

@@ -1,31 +1,51 @@
-"""Tell one judge from another without loading it."""
+"""Tell one model from another without loading it."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from latentgrm.protocol import InputError
 
-_DECISIVE_FILES = ("config.json", "tokenizer.json", "*.safetensors", "pytorch_model*.bin")
+_WEIGHTS = ("config.json", "*.safetensors", "pytorch_model*.bin")
+_TOKENIZER = ("tokenizer.json",)
+_DOWNLOADED = ["*.safetensors", "*.json", "*.jinja", "*.model", "*.txt"]
+
+
+def model_folder(model: str, revision: str | None = None) -> Path:
+    """Where a model's files lie. Those of a hub id are downloaded."""
+    if Path(model).is_dir():
+        return Path(model)
+    from huggingface_hub import snapshot_download
+    from transformers import AutoConfig
+
+    try:
+        AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False)  # Before gigabytes.
+        return Path(snapshot_download(model, revision=revision, allow_patterns=_DOWNLOADED))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{model} is not a model's folder or hub id: {error}") from None
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def judge_identity(model: str, revision: str | None = None) -> str:
-    """A digest of a folder's contents, wherever it lies, or of a hub model's commit, or of an address."""
-    return hashlib.sha256(_describe(model, revision).encode(errors="replace")).hexdigest()
+    """`WEIGHTS-TOKENIZER`, two digests of content, the same wherever the judge lies.
+
+    Saved trajectories and interpreters hold it, so the rule must never change.
+    """
+    folder = model_folder(model, revision)
+    return f"{_digest(folder, _WEIGHTS)}-{_digest(folder, _TOKENIZER)}"
 
 
-def _describe(model: str, revision: str | None) -> str:
-    if "://" in model:
-        return model.rstrip("/")
-    folder = Path(model)
-    if not folder.is_dir():
-        from transformers.utils import cached_file
+def difference(identity: str, other: str) -> str | None:
+    """`tokenizer` or `judge`, whichever sets two identities apart."""
+    if identity.partition("-")[2] != other.partition("-")[2]:
+        return "tokenizer"
+    return "judge" if identity != other else None
 
-        try:
-            return f"{model}@{Path(cached_file(model, 'config.json', revision=revision)).parent.name}"
-        except (OSError, ValueError) as error:
-            raise InputError(f"{model} is not a judge's folder, hub id or URL: {error}") from None
-    digests = []
-    for path in (path for pattern in _DECISIVE_FILES for path in sorted(folder.glob(pattern))):
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return " ".join(digests)
+
+def _digest(folder: Path, patterns: Iterable[str]) -> str:
+    paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
+    return hashlib.sha256(" ".join(map(file_digest, paths)).encode()).hexdigest()[:16]

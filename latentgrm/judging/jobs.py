@@ -15,9 +15,18 @@ from typing import IO, Any
 from latentgrm.data.files import Row
 from latentgrm.data.records import Label, extra_fields, is_preference, parse_labelled
 from latentgrm.judging.judge import LatentJudge
-from latentgrm.protocol import InputError, Pair, Verdict
+from latentgrm.judging.trajectories import COLUMN, SavedVerdict
+from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
 
-_OUTPUT_FIELDS = {*Verdict.__annotations__, "expected", "correct", "chosen_side", "error", "fingerprint"}
+_OUTPUT_FIELDS = {
+    *Verdict.__annotations__,
+    COLUMN,
+    "expected",
+    "correct",
+    "chosen_side",
+    "error",
+    "fingerprint",
+}
 SOUND_PAIR = Pair("-", "-", "-", "-")
 """If a judge refuses this, the fault lies in the options or the connection, and in no row."""
 
@@ -53,10 +62,14 @@ class Item:
     def digest(self) -> str:
         return short_digest([self.extras, self.pair and asdict(self.pair), self.label, self.is_preference])
 
-    def result(self) -> dict[str, Any]:
+    def result(self, identity: str, options: JudgeOptions) -> dict[str, Any]:
+        """`identity` and `options` are the judge's, which saved thoughts record."""
         if self.verdict is None:
             return {**self.extras, "error": self.error}
-        result = {**self.extras, **self.verdict.to_dict()}
+        if self.pair and options.trajectories:
+            result = self.extras | SavedVerdict.of(identity, self.pair, self.verdict, options).to_row()
+        else:
+            result = self.extras | self.verdict.to_dict()
         if self.is_preference:
             result["chosen_side"] = self.label
         if self.label:

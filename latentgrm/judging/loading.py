@@ -2,17 +2,27 @@
 
 from typing import Any
 
+from latentgrm.data.prompt import PromptEncoder
 from latentgrm.judging.judge import VerdictSource
-from latentgrm.protocol import InputError, JudgeSettings
+from latentgrm.judging.local import LocalSource
+from latentgrm.protocol import INTERPRETER_KEY, InputError, JudgeSettings
 
 
-def read_settings(model: str, revision: str | None = None) -> JudgeSettings:
+def read_config(model: str, revision: str | None = None) -> Any:
     from transformers import AutoConfig
 
     try:
-        config = AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False)
+        return AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(f"{model} is not a judge's folder, hub id or URL: {error}") from None
+
+
+def read_settings(model: str, revision: str | None = None) -> JudgeSettings:
+    config = read_config(model, revision)
+    if hasattr(config, INTERPRETER_KEY):
+        raise InputError(
+            f"{model} is an interpreter, which gives no verdicts. Name the run's `judge` folder."
+        )
     return JudgeSettings.from_config(config)
 
 
@@ -21,20 +31,22 @@ def open_source(model: str, backend: str, backend_options: dict[str, Any]) -> Ve
         from latentgrm.judging.http import HttpSource
 
         return HttpSource(model, **backend_options)
+    return open_local(model, read_settings(model), backend, backend_options)
+
+
+def open_local(
+    model: str, settings: JudgeSettings, backend: str, backend_options: dict[str, Any]
+) -> LocalSource:
     if backend not in ("transformers", "vllm"):
         raise InputError(f"backend must be 'transformers' or 'vllm', not {backend!r}")
 
     from transformers import AutoTokenizer
 
-    from latentgrm.data.prompt import PromptEncoder
-    from latentgrm.judging.local import LocalSource
-
-    settings = read_settings(model)
     encoder = PromptEncoder(AutoTokenizer.from_pretrained(model, trust_remote_code=False), settings)
     if backend == "vllm":
         from latentgrm.judging.vllm_backend import VllmBackend
 
-        return LocalSource(encoder, VllmBackend.load(model, settings, **backend_options))
+        return LocalSource(encoder, VllmBackend.load(model, settings, **backend_options), model)
     from latentgrm.judging.transformers_backend import TransformersBackend
 
-    return LocalSource(encoder, TransformersBackend.load(model, settings, **backend_options))
+    return LocalSource(encoder, TransformersBackend.load(model, settings, **backend_options), model)

@@ -3,9 +3,11 @@
 import asyncio
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 
 from latentgrm.data.prompt import PromptEncoder
-from latentgrm.judging.plan import Backend, Plan
+from latentgrm.judging.identity import judge_identity
+from latentgrm.judging.plan import Backend, Plan, T
 from latentgrm.judging.voting import plan_replay, plan_verdict
 from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
 
@@ -24,24 +26,31 @@ def plan_verdicts(
 
 
 class LocalSource:
-    def __init__(self, encoder: PromptEncoder, backend: Backend) -> None:
-        self.encoder, self.backend = encoder, backend
+    def __init__(self, encoder: PromptEncoder, backend: Backend, name: str | None = None) -> None:
+        self.encoder, self.backend, self.name = encoder, backend, name
         self._busy = threading.Lock()
+
+    @cached_property
+    def identity(self) -> str:
+        if self.name is None:
+            raise InputError("this judge was not opened from a folder or a hub id, so nothing identifies it")
+        return judge_identity(self.name)
+
+    def run(self, plans: Sequence[Plan[T]]) -> list[T]:
+        with self._busy:
+            return self.backend.run(plans)
 
     def check(self, pair: Pair, options: JudgeOptions) -> None:
         plan_verdict(pair, self.encoder, options)
 
     def decide(self, pairs: Sequence[Pair], options: JudgeOptions) -> list[Verdict]:
-        plans = plan_verdicts(pairs, self.encoder, options)
-        with self._busy:
-            return self.backend.run(plans)
+        return self.run(plan_verdicts(pairs, self.encoder, options))
 
     def replay(
         self, pairs: Sequence[Pair], verdicts: Sequence[Verdict], options: JudgeOptions
     ) -> list[Verdict]:
         plans = [plan_replay(*saved, self.encoder, options) for saved in zip(pairs, verdicts, strict=True)]
-        with self._busy:
-            return self.backend.run(plans)
+        return self.run(plans)
 
     async def adecide(self, pairs: Sequence[Pair], options: JudgeOptions) -> list[Verdict]:
         return await asyncio.to_thread(self.decide, pairs, options)

@@ -192,6 +192,7 @@ class _Ballot:
                 odds,
                 made.trajectory.token_ids.tolist(),
                 made.trajectory.weights.tolist(),
+                made.ended,
             )
             for index, (made, odds) in enumerate(zip(self.rollouts, self._log_odds(), strict=True))
         )

@@ -58,14 +58,17 @@ def judge(tmp_path, capsys, monkeypatch):
 
 
 def test_a_real_judge_gives_the_verdicts_of_the_python_api(random_judge, tmp_path, capsys):
-    from latentgrm import LatentJudge, Verdict
+    from latentgrm import LatentJudge
     from latentgrm.data.task import generate_records
+    from latentgrm.judging.trajectories import SavedVerdict
 
     file = str(tmp_path / "pairs.jsonl")
     assert main(["sample-data", "--count", "3", "--seed", "4", "-o", file]) == 0
     flags = ["--protocol", "paper", "--votes", "3", "--seed", "9", "--trajectories", "--dtype", "float32"]
     assert main(["judge", str(random_judge), file, *flags]) == 0
-    printed = [Verdict.from_dict(json.loads(line)) for line in capsys.readouterr().out.splitlines()]
+    printed = [
+        SavedVerdict.from_row(json.loads(line)).verdict for line in capsys.readouterr().out.splitlines()
+    ]
     judge = LatentJudge.from_pretrained(random_judge, protocol="paper", votes=3, seed=9, trajectories=True)
     assert printed == judge.compare_many(generate_records(3, seed=4))
     assert main(["judge", str(random_judge), file, "--backend-option", "colour=red"]) == 2

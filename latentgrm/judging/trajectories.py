@@ -1,0 +1,125 @@
+"""Verdicts saved with their pair and their thoughts, to be replayed or explained later and elsewhere."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from latentgrm.data.files import read_rows
+from latentgrm.data.records import parse_pair
+from latentgrm.judging.identity import difference
+from latentgrm.judging.voting import judged_text
+from latentgrm.protocol import InputError, JudgeOptions, Pair, Thought, Verdict
+
+TRAJECTORY_FORMAT = 1
+COLUMN = "trajectories"
+_LATENT = np.dtype([("token_id", "<u4"), ("weight", "<f4")])
+
+
+@dataclass(frozen=True)
+class SavedVerdict:
+    judge: str
+    """The identity of the judge that thought."""
+    pair: Pair
+    """Without any reasoning that the judge was not shown."""
+    verdict: Verdict
+    protocol: str
+
+    @classmethod
+    def of(cls, judge: str, pair: Pair, verdict: Verdict, options: JudgeOptions) -> "SavedVerdict":
+        if verdict.thoughts is None:
+            raise InputError("the verdict has no thoughts to save: judge with `trajectories=True`")
+        return cls(judge, judged_text(pair, options), verdict, options.protocol)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those under which a judge reads the pair as it did then."""
+        return {"protocol": self.protocol, "keep_reasoning": True, "truncate": self.verdict.truncated}
+
+    def check_judge(self, identity: str) -> None:
+        if part := difference(self.judge, identity):
+            raise InputError(f"these trajectories come from another {part} ({self.judge}, not {identity})")
+
+    def to_row(self) -> dict[str, Any]:
+        saved = {
+            "format": TRAJECTORY_FORMAT,
+            "judge": self.judge,
+            "protocol": self.protocol,
+            "pair": asdict(self.pair),
+            "thoughts": list(map(_packed, self.verdict.thoughts or ())),
+        }
+        return {**replace(self.verdict, thoughts=None).to_dict(), COLUMN: saved}
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> "SavedVerdict":
+        if not is_saved_verdict(row):
+            raise InputError(f"no `{COLUMN}`: they are written by `latentgrm judge --trajectories`")
+        saved = row[COLUMN]
+        if saved["format"] != TRAJECTORY_FORMAT:
+            raise InputError(
+                f"trajectory format {saved['format']}, and this LatentGRM reads format {TRAJECTORY_FORMAT}. "
+                "Upgrade LatentGRM"
+            )
+        try:
+            thoughts = tuple(map(_unpacked, saved["thoughts"]))
+            verdict = replace(Verdict.from_dict({**row, "thoughts": None}), thoughts=thoughts)
+            pair = Pair(**saved["pair"])
+            if not all(
+                isinstance(text, str) for text in asdict(replace(pair, rubric=pair.rubric or "")).values()
+            ):
+                raise TypeError("the pair is not text")
+            return cls(str(saved["judge"]), pair, verdict, saved["protocol"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"the trajectories are damaged: {error}") from None
+
+
+def is_saved_verdict(row: Any) -> bool:
+    return isinstance(row, Mapping) and isinstance(row.get(COLUMN), Mapping) and "format" in row[COLUMN]
+
+
+def save_trajectories(
+    path: str | PathLike[str], judge: Any, pairs: Sequence[Pair], verdicts: Sequence[Verdict], **options: Any
+) -> None:
+    """Write what `judge.compare_many(pairs, trajectories=True, **options)` gave."""
+    chosen = replace(judge.options, **options)
+    rows = [
+        SavedVerdict.of(judge.source.identity, parse_pair(pair), verdict, chosen).to_row()
+        for pair, verdict in zip(pairs, verdicts, strict=True)
+    ]
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def load_trajectories(path: str | PathLike[str]) -> list[SavedVerdict]:
+    verdicts = []
+    for row in read_rows(path):
+        if isinstance(saved := row.parse(SavedVerdict.from_row), InputError):
+            raise InputError(f"{row.location}: {saved}")
+        verdicts.append(saved)
+    return verdicts
+
+
+def _packed(thought: Thought) -> dict[str, Any]:
+    latents = np.empty(np.shape(thought.token_ids), _LATENT)
+    latents["token_id"], latents["weight"] = thought.token_ids, thought.weights
+    return {
+        "swapped": thought.swapped,
+        "log_odds": thought.log_odds,
+        "ended": thought.ended,
+        "steps": len(latents),
+        "latents": base64.b64encode(latents.tobytes()).decode(),
+    }
+
+
+def _unpacked(saved: Mapping[str, Any]) -> Thought:
+    latents = np.frombuffer(base64.b64decode(saved["latents"], validate=True), _LATENT)
+    latents = latents.reshape(saved["steps"], -1 if saved["steps"] else 0)  # [steps, K]
+    weights = latents["weight"]
+    if not ((weights >= 0).all() and np.allclose(weights.sum(1), 1, atol=1e-2)):
+        raise ValueError("a latent's weights do not sum to one")
+    token_ids = latents["token_id"].tolist()
+    return Thought(saved["swapped"], saved["log_odds"], token_ids, weights.tolist(), saved["ended"])
