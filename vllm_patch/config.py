@@ -45,6 +45,7 @@ def check_engine(config: Any) -> None:
             config.kv_transfer_config or config.cache_config.kv_offloading_size
         ),
         "prompt embeddings: the plugin writes the input embeddings itself": model.enable_prompt_embeds,
+        "a backbone that reads token ids in its layers: a latent has none": model.requires_raw_input_tokens,
         "masked token ids: they would change the latents": model.masked_token_ids,
         "sampling masks: a latent step samples no token": model.return_sampling_mask,
         "watermarking: it replaces the sampler that the plugin wraps": config.watermark_config,

@@ -60,8 +60,9 @@ class LatentModelState(DefaultModelState):
             self._arrivals = {}
 
     def prepare_inputs(self, input_batch: Any, req_states: Any) -> dict[str, Any]:
-        embed, inputs = self.model.embed_input_ids, self._inputs
-        inputs[: input_batch.num_tokens] = embed(input_batch.input_ids[: input_batch.num_tokens])
+        embed, inputs = self.model.embed_input_ids, self._inputs[: input_batch.num_tokens_after_padding]
+        # A CUDA graph's padding too. Models add to their input in place, so old rows would grow to infinity.
+        inputs.copy_(embed(input_batch.input_ids))
         # The host knows which rows lie past a prompt. Only the device knows where each thought ends.
         counts = input_batch.num_scheduled_tokens
         offsets = input_batch.num_computed_tokens_np - input_batch.query_start_loc_np[: len(counts)]
@@ -74,7 +75,7 @@ class LatentModelState(DefaultModelState):
                 chunk_rows, chunk_slots, chunk_positions = chunk.unbind(1)
                 inputs[chunk_rows] = self.table.feed(embed, chunk_slots, chunk_positions, inputs[chunk_rows])
         stock = super().prepare_inputs(input_batch, req_states)
-        return stock | {"input_ids": None, "inputs_embeds": inputs[: input_batch.num_tokens_after_padding]}
+        return stock | {"input_ids": None, "inputs_embeds": inputs}
 
     def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:
         stock = super().prepare_dummy_inputs(num_reqs, num_tokens)

@@ -3,7 +3,11 @@
 import sys
 from contextlib import suppress
 from itertools import count
+from types import SimpleNamespace
 from unittest.mock import patch
+
+import numpy as np
+import torch
 
 from latentgrm.judging.plan import single_round
 from latentgrm.judging.vllm_requests import from_engine, to_engine
@@ -60,6 +64,35 @@ def unfinished_after_interrupt(judge, requests):
     with patch.object(engine, "step", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
         backend.run([single_round(requests)])
     return engine.engine_core.engine_core.scheduler.get_num_unfinished_requests()
+
+
+def padded_inputs(judge):
+    """What the model would read for one token padded to four, after earlier steps overflowed the buffer."""
+
+    def prepare(worker):
+        state = worker.model_runner.model_state
+        batch = SimpleNamespace(
+            input_ids=torch.tensor([5, 6, 7, 8]),
+            num_tokens=1,
+            num_tokens_after_padding=4,
+            num_scheduled_tokens=np.array([1]),
+            num_computed_tokens_np=np.array([0]),
+            query_start_loc_np=np.array([0, 1]),
+            idx_mapping_np=np.array([0]),
+        )
+        with torch.inference_mode():
+            state.prepare_dummy_inputs(1, 4)["inputs_embeds"].fill_(torch.inf)
+            inputs = state.prepare_inputs(batch, worker.model_runner.req_states)["inputs_embeds"]
+        return inputs.tolist()
+
+    return judge.source.backend.llm.collective_rpc(prepare)[0]
+
+
+def refusal_of_raw_token_backbone(folder):
+    from vllm.config import ModelConfig
+
+    with patch.object(ModelConfig, "requires_raw_input_tokens", True):
+        return refusal(folder, {})
 
 
 def engine_config(folder, options):

@@ -116,3 +116,8 @@ def test_a_failed_run_leaves_the_engine_empty(engine, check, settings):
         check([good, replace(good, prefix=foreign)])
     assert engine(remote.unfinished_after_interrupt, [good] * 3) == 0
     check([good])
+
+
+def test_rows_that_pad_a_batch_are_written_anew_each_step(engine, awkward_judge):
+    expected = awkward_judge[1].get_input_embeddings().weight[5:9]
+    assert engine(remote.padded_inputs) == expected.tolist()

@@ -50,6 +50,10 @@ def test_a_setting_that_would_be_wrong_is_refused(process, awkward_judge, option
     assert "LatentGRM judge cannot run with" in refusal and reason in refusal
 
 
+def test_a_backbone_that_needs_token_ids_is_refused(process, awkward_judge):
+    assert "reads token ids" in process[0](remote.refusal_of_raw_token_backbone, awkward_judge[0])
+
+
 @pytest.mark.parametrize("version", [(0, 34, 1), (0, 37, 0)])
 def test_other_versions_are_refused_for_a_judge_alone(process, awkward_judge, plain_model, version):
     assert "needs vLLM 0.35 or 0.36" in process[0](remote.refusal, awkward_judge[0], {}, version)
