@@ -1,6 +1,8 @@
 import random
+import sys
 from copy import deepcopy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -359,3 +361,20 @@ def test_bfloat16_on_a_gpu_is_close_to_float32(kind, changes):
     assert_close_when_replayed(graphed, plans, expected)
     request = RolloutRequest(prompt=(1, 2, 7, 9), max_steps=12, min_steps=12, noise_scale=1.0)
     assert_same(roll(graphed, [[request]]), roll(plain, [[request]]))
+
+
+def test_layers_are_compiled_only_where_triton_can_build(monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    on_gpu = SimpleNamespace(
+        device=torch.device("cuda"),
+        config=random_backbone().config,
+        named_modules=list,
+        _can_compile_fullgraph=True,
+    )
+    monkeypatch.setenv("CC", sys.executable)
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
+    assert TransformersBackend.best_options(on_gpu) == {"cuda_graphs": True, "compile": False}
+    (tmp_path / "Python.h").touch()
+    assert TransformersBackend.best_options(on_gpu)["compile"]
+    monkeypatch.setenv("CC", str(tmp_path / "missing"))
+    assert not TransformersBackend.best_options(on_gpu)["compile"]

@@ -1,11 +1,14 @@
 """The backend: its options, their defaults, and the way from plans to batches."""
 
 import logging
+import os
 import shutil
+import sysconfig
 from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,6 +45,13 @@ def _rope_limit(model: Any) -> int | None:
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]
     return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
+
+
+def _triton_can_build() -> bool:
+    """On first use it compiles a C extension, and many hosts have Python without its headers."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    return bool(find_spec("triton")) and any(map(shutil.which, compilers)) and header.exists()
 
 
 def _default_budget(decoder: Decoder) -> int:
@@ -122,8 +132,7 @@ class TransformersBackend:
         has_experts = any("experts" in name for name, _ in model.named_modules())
         static = model.device.type == "cuda" and model._can_compile_fullgraph
         static = static and not has_experts and not _rope_limit(model)
-        can_compile = bool(find_spec("triton") and shutil.which("gcc"))
-        return {"cuda_graphs": static, "compile": static and can_compile}
+        return {"cuda_graphs": static, "compile": static and _triton_can_build()}
 
     def run(self, plans: Sequence[Plan[T]]) -> list[T]:
         if limit := _rope_limit(self.model):
