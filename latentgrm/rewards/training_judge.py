@@ -1,14 +1,16 @@
 """A latent judge as a reward uses it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
 from latentgrm.data.prompt import OverlongError
 from latentgrm.judging.judge import LatentJudge, VerdictSource
 from latentgrm.judging.local import LocalSource
+from latentgrm.judging.options import split_options
 from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
+from latentgrm.rewards.ranks import rank_and_count
 
 JudgeName = str | PathLike[str]
 
@@ -20,10 +22,8 @@ class TrainingJudge:
     """
 
     def __init__(self, judge: JudgeName | LatentJudge, options: Mapping[str, Any] | None = None) -> None:
-        self._given, self._backend_options = judge, dict(options or {})
-        self._opened = judge if isinstance(judge, LatentJudge) else None
-        names = [field.name for field in fields(JudgeOptions) if field.name in self._backend_options]
-        voting = {name: self._backend_options.pop(name) for name in names}
+        self._given, self._opened = judge, judge if isinstance(judge, LatentJudge) else None
+        voting, self._backend_options = split_options(options or {})
         if self._opened and self._backend_options:
             raise InputError(f"the judge is open already, so {min(self._backend_options)!r} cannot apply")
         # Responses that overflow are found beforehand. This spares the run a pair that is one token over.
@@ -54,5 +54,10 @@ class TrainingJudge:
         return True
 
     def _source(self) -> VerdictSource:
+        if self._backend_options.get("backend") == "vllm" and rank_and_count()[1] > 1:
+            raise InputError(
+                "every rank would start a vLLM engine on the first GPU. "
+                "Run `latentgrm serve` on a GPU of its own, and give the reward its URL"
+            )
         self._opened = self._opened or LatentJudge.from_pretrained(str(self._given), **self._backend_options)
         return self._opened.source

@@ -128,6 +128,13 @@ def test_a_logged_comparison_can_be_replayed(random_judge, tmp_path):
     assert len(lines) == 3 and [v.p_a for v in replayed] == pytest.approx([v.p_a for v in verdicts], abs=1e-4)
 
 
+def test_ranks_do_not_each_start_a_vllm_engine(random_judge, monkeypatch):
+    monkeypatch.setattr("latentgrm.rewards.training_judge.rank_and_count", lambda: (1, 2))
+    reward = JudgeReward(random_judge, rubric="Red.", judge_options={"backend": "vllm", "votes": 1})
+    with pytest.raises(InputError, match="latentgrm serve"):
+        reward.score_groups(["Suggest a lamp."], [["It is red.", "It is blue."]])
+
+
 def test_models_load_whole_under_sharded_training(monkeypatch):
     from transformers.integrations import deepspeed
 
