@@ -4,11 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from latentgrm.interpretation.explainer import Explainer as Explainer
     from latentgrm.judging.judge import LatentJudge as LatentJudge
     from latentgrm.protocol import InputError as InputError
     from latentgrm.protocol import JudgeOptions as JudgeOptions
     from latentgrm.protocol import Pair as Pair
     from latentgrm.protocol import Verdict as Verdict
+    from latentgrm.training.interpreter_trainer import InterpreterConfig as InterpreterConfig
+    from latentgrm.training.interpreter_trainer import InterpreterTrainer as InterpreterTrainer
     from latentgrm.training.stage1_trainer import Stage1Config as Stage1Config
     from latentgrm.training.stage1_trainer import Stage1Trainer as Stage1Trainer
     from latentgrm.training.stage2_trainer import Stage2Config as Stage2Config
@@ -16,7 +19,10 @@ if TYPE_CHECKING:
 
 # Imported on first use: `latentgrm --help` must not load torch, nor judging load TRL.
 _HOMES = {
+    "Explainer": "interpretation.explainer",
     "InputError": "protocol",
+    "InterpreterConfig": "training.interpreter_trainer",
+    "InterpreterTrainer": "training.interpreter_trainer",
     "JudgeOptions": "protocol",
     "LatentJudge": "judging.judge",
     "Pair": "protocol",

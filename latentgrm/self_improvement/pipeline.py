@@ -24,7 +24,8 @@ from latentgrm.self_improvement.prompts import read_prompts
 from latentgrm.self_improvement.recipe import SelfImprovementRecipe
 from latentgrm.self_improvement.sampling import open_policy
 from latentgrm.training.judge_folder import merged
-from latentgrm.training.pipeline import free_memory, start_run, weights_key
+from latentgrm.training.judge_stages import free_memory, weights_key
+from latentgrm.training.pipeline import start_run
 from latentgrm.training.run_folder import (
     RunFolder,
     checkpoint_folder,

@@ -1,16 +1,9 @@
 """Every stage of a recipe, in order. A rerun skips what is finished and resumes what is not."""
 
-import gc
-import json
 import logging
 import sys
-from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import asdict, replace
 from datetime import timedelta
-from functools import partial
-from pathlib import Path
-from statistics import median_low
 from typing import Any
 
 import datasets
@@ -18,40 +11,13 @@ import huggingface_hub
 import torch
 import transformers
 from accelerate import PartialState
-from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
-from trl import SFTTrainer
 
-from latentgrm.chunking import Chunker
-from latentgrm.data.markers import fit_settings
-from latentgrm.data.prompt import PromptEncoder
-from latentgrm.judging.calibration import calibrate
-from latentgrm.judging.transformers_backend import TransformersBackend
-from latentgrm.protocol import LOCAL_CODE_ONLY, InputError
-from latentgrm.training import scratch
-from latentgrm.training.autoencoder import TraceAutoencoder
-from latentgrm.training.baselines import baseline_dataset, baseline_settings
-from latentgrm.training.judge_folder import save_judge
-from latentgrm.training.muon import MuonWithAdamW
+from latentgrm.training.interpreter_stages import InterpreterStages
+from latentgrm.training.judge_stages import JudgeStages
 from latentgrm.training.recipe import Recipe
-from latentgrm.training.report import print_report, score_judges
-from latentgrm.training.run_folder import (
-    RunFolder,
-    Stage,
-    checkpoint_folder,
-    content_key,
-    file_digests,
-    on_main_process,
-    train_resumably,
-)
-from latentgrm.training.splits import Splits, load_datasets, load_records, read_splits, save_splits
-from latentgrm.training.stage1_trainer import PHASES, Stage1Trainer
-from latentgrm.training.stage2_trainer import Stage2Trainer
-from latentgrm.training.stage_config import BASELINES, deciding_fields, lora_config, stage_config, stage_names
+from latentgrm.training.report import print_report
+from latentgrm.training.run_folder import on_main_process
 
-logger = logging.getLogger(__name__)
-
-_MODEL_FILES = ["*.safetensors", "*.json", "*.jinja", "*.model", "*.txt"]
 _LONGEST_WAIT = timedelta(hours=6)
 """Other processes wait while the first chunks the data or scores the judges."""
 
@@ -66,212 +32,19 @@ def start_run() -> PartialState:
     return state
 
 
-def weights_key(name: str) -> Any:
-    """The content of a model's weights, config and tokenizer. A new commit to its card changes nothing."""
-
-    def digests() -> dict[str, str]:
-        try:
-            AutoConfig.from_pretrained(name, trust_remote_code=False)
-            folder = (
-                name
-                if Path(name).is_dir()
-                else huggingface_hub.snapshot_download(name, allow_patterns=_MODEL_FILES)
-            )
-        except (OSError, ValueError) as error:
-            raise InputError(f"{name} is not a model's folder or hub id: {error}") from None
-        return file_digests(Path(folder), *_MODEL_FILES, "pytorch_model*.bin")
-
-    return on_main_process(digests)
-
-
 def train(recipe: Recipe) -> dict[str, Any]:
     """Run a recipe, print its report and return it. The judge is in `recipe.output_dir / "judge"`."""
     state = start_run()
-    pipeline = _Pipeline(recipe, state.num_processes)
-    with pipeline.run.locked(), redirect_stdout(sys.stderr):  # Trainers print their logs.
-        report = pipeline.run_stages()
+    judge = JudgeStages(recipe, state.num_processes)
+    parts: list[JudgeStages | InterpreterStages]
+    parts = [judge] if recipe.interpreter is None else [judge, InterpreterStages(judge)]
+    sources = [recipe.model, recipe.data.train, recipe.data.validation, recipe.data.test]
+    names = [name for part in parts for name in part.names]
+    report: dict[str, Any] = {}
+    with judge.run.locked(), redirect_stdout(sys.stderr):  # Trainers print their logs.
+        on_main_process(lambda: judge.run.claim(names, filter(None, sources)))
+        for part in parts:
+            report |= part.run_stages()
     if state.is_main_process:
         print_report(report)
     return report
-
-
-class _Pipeline:
-    def __init__(self, recipe: Recipe, num_processes: int) -> None:
-        self.recipe, self.run, self.num_processes = recipe, RunFolder(recipe.output_dir), num_processes
-        self.config = partial(stage_config, recipe, num_processes=num_processes)
-        for name in stage_names(recipe):  # A mistake in the last stage should not show up at dawn.
-            self.config(name, recipe.output_dir)
-        self.dtype = recipe.dtype or ("bfloat16" if recipe.lora and torch.cuda.is_available() else "float32")
-
-    def run_stages(self) -> dict[str, Any]:
-        recipe, run = self.recipe, self.run
-        names = ["backbone", "data", *stage_names(recipe), "targets", "judge", "report"]
-        sources = [recipe.model, recipe.data.train, recipe.data.validation, recipe.data.test]
-        on_main_process(lambda: run.claim(names, filter(None, sources)))
-        splits = read_splits(recipe.data)
-        self.backbone, weights = self._find_backbone(splits)
-        self.tokenizer = AutoTokenizer.from_pretrained(self.backbone, trust_remote_code=False)
-        self.settings = fit_settings(self.tokenizer, **recipe.judge.model_dump())
-        self.data = self._prepare_data(splits)
-
-        judges = {}
-        for name in filter(BASELINES.__contains__, stage_names(recipe)):
-            judges[name] = self._trained(name, [weights, asdict(self.settings)], self._train_baseline)
-        if recipe.start_from_explicit:
-            self.backbone, weights = str(judges["explicit"].path), judges["explicit"].digest
-
-        self.stage1: Stage | None = None
-        for self.phase in filter(PHASES.__contains__, stage_names(recipe)):
-            previous: str | None = self.stage1.digest if self.stage1 else None
-            self.stage1 = self._trained(
-                self.phase, [weights, self.settings.top_k, previous], self._train_phase
-            )
-        assert self.stage1
-        learnt = [weights, self.stage1.digest, self.data.digest, self.dtype]
-        self.targets = run.stage("targets", learnt, self._export_targets, on_all_processes=True)
-        inputs: Any = [learnt, self.targets.digest, asdict(self.settings)]
-        self.stage2 = self._trained("stage2", inputs, self._train_stage2)
-        inputs = [inputs, self.stage2.digest, recipe.calibration_tolerance]
-        judges["judge"] = run.stage("judge", inputs, self._assemble_judge)
-        inputs = [self.data.digest, [judge.digest for judge in judges.values()]]
-        report = run.stage("report", inputs, partial(self._score, judges))
-        return json.loads((report.path / "report.json").read_bytes())
-
-    def _find_backbone(self, splits: Splits) -> tuple[str, Any]:
-        """Its name, and something that changes when its weights do."""
-        recipe = self.recipe
-        if recipe.model is None:
-            texts = [text for _, record in splits.train for text in record.to_row().values() if text]
-            texts.append(recipe.judge.template)
-
-            def build(folder: Path) -> None:
-                set_seed(recipe.seed)
-                tokenizer = scratch.train_tokenizer(texts)
-                tokenizer.save_pretrained(folder)
-                scratch.new_backbone(tokenizer, **(recipe.from_scratch or {})).save_pretrained(folder)
-
-            stage = self.run.stage("backbone", [content_key(texts), recipe.from_scratch, recipe.seed], build)
-            return str(stage.path), stage.digest
-        return recipe.model, weights_key(recipe.model)
-
-    def _prepare_data(self, splits: Splits) -> Stage:
-        def build(folder: Path) -> None:
-            chunker = Chunker(self.tokenizer, **self.recipe.chunking.model_dump())
-            save_splits(splits, encoder, chunker, self.recipe.rewards, folder)
-
-        encoder = PromptEncoder(self.tokenizer, self.settings)
-        records = {name: [record.to_row() for _, record in part] for name, part in splits.by_name().items()}
-        # Noise and top-K leave the data as it is; the markers reach every later stage through this key.
-        prompt = asdict(replace(self.settings, top_k=0, noise_scale=0, rubric_source=""))
-        inputs = [records, splits.left_out, prompt, self.recipe.chunking, encoder.text_tokenizer.to_str()]
-        stage = self.run.stage("data", [inputs, self.recipe.rewards], build)
-        return replace(
-            stage, digest=content_key([stage.digest, self.settings.closing_ids, self.settings.label_ids])
-        )
-
-    def _trained(
-        self, name: str, inputs: Any, make_trainer: Callable[[str, Any], tuple[Any, Callable]]
-    ) -> Stage:
-        """`make_trainer` returns the trainer, and a function that saves its result to a folder."""
-
-        def build(folder: Path) -> None:
-            args = self.config(name, checkpoint_folder(folder))
-            trainer, save = make_trainer(name, args)
-            if self.recipe.muon:
-                trainer.optimizer = MuonWithAdamW(trainer.model, args.learning_rate, args.weight_decay)
-            train_resumably(trainer, folder)
-            if trainer.is_world_process_zero():
-                save(folder)
-
-        inputs = [
-            inputs,
-            self.data.digest,
-            self.dtype,
-            self.recipe.lora,
-            self.recipe.muon,
-            deciding_fields(self.recipe, name, self.num_processes),
-        ]
-        stage = self.run.stage(name, inputs, build, on_all_processes=True)
-        free_memory()
-        return stage
-
-    def _train_baseline(self, name: str, args: Any) -> tuple[Any, Callable]:
-        settings = baseline_settings(name, self.settings, self.recipe.chunking.rate)
-        data = {
-            argument: baseline_dataset(dataset, settings, self.tokenizer.eos_token_id)
-            for argument, dataset in load_datasets(self.data.path).items()
-        }
-        model = self._load(self.backbone)
-        trainer = SFTTrainer(
-            model, args, processing_class=self.tokenizer, peft_config=lora_config(self.recipe.lora), **data
-        )
-        return trainer, lambda folder: save_judge(trainer.model, self.tokenizer, settings, folder)
-
-    def _train_phase(self, name: str, args: Any) -> tuple[Any, Callable]:
-        data = load_datasets(self.data.path)
-        trainer = Stage1Trainer(self._autoencoder(), args, processing_class=self.tokenizer, **data)
-        return trainer, trainer.model.save
-
-    def _export_targets(self, folder: Path) -> None:
-        trainer, _ = self._train_phase(self.phase, self.config(self.phase, checkpoint_folder(folder)))
-        for name, dataset in (("train", trainer.train_dataset), ("validation", trainer.eval_dataset)):
-            targets = trainer.export_targets(dataset)
-            if trainer.is_world_process_zero():
-                targets.save_to_disk(folder / name)
-
-    def _train_stage2(self, name: str, args: Any) -> tuple[Any, Callable]:
-        data = load_datasets(self.targets.path)
-        model = self._autoencoder()
-        trainer = Stage2Trainer(
-            model, args, processing_class=self.tokenizer, peft_config=lora_config(self.recipe.lora), **data
-        )
-        return trainer, trainer.model.save_pretrained
-
-    def _assemble_judge(self, folder: Path) -> None:
-        if self.recipe.lora:
-            decoder = self._autoencoder().to(PartialState().device).into_decoder()
-            model = PeftModel.from_pretrained(decoder, self.stage2.path, torch_device="cpu")
-        else:
-            model = self._load(str(self.stage2.path))
-        save_judge(model, self.tokenizer, self.settings, folder)
-        model.cpu()
-        # Calibrate the saved weights, on the path that users will run them on.
-        backend = TransformersBackend.load(str(folder), self.settings)
-        steps = median_low(map(len, load_datasets(self.data.path)["eval_dataset"]["boundaries"]))
-        records = load_records(self.data.path / "validation.jsonl")
-        encoder = PromptEncoder(self.tokenizer, self.settings)
-        calibration = calibrate(records, encoder, backend, steps, self.recipe.calibration_tolerance)
-        logger.info(
-            "%s", calibration or "Too few validation pairs to calibrate: the judge will think in full."
-        )
-        replace(self.settings, calibration=calibration).write_to(model.config)
-        model.config.save_pretrained(folder)
-
-    def _score(self, judges: dict[str, Stage], folder: Path) -> None:
-        free_memory()
-        split = "test" if (self.data.path / "test.jsonl").exists() else "validation"
-        records = load_records(self.data.path / f"{split}.jsonl")
-        scores = score_judges({name: stage.path for name, stage in judges.items()}, records)
-        report = {"split": split, "pairs": len(records), "scores": scores}
-        (folder / "report.json").write_text(json.dumps(report, indent=1))
-
-    def _autoencoder(self) -> TraceAutoencoder:
-        """As the last finished phase left it."""
-        free_memory()
-        set_seed(self.recipe.seed)
-        autoencoder = TraceAutoencoder(
-            self._load(self.backbone), self.settings, lora_config(self.recipe.lora)
-        )
-        if self.stage1:
-            autoencoder.load(self.stage1.path)
-        return autoencoder
-
-    def _load(self, name: str) -> Any:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=self.dtype, **LOCAL_CODE_ONLY)
-
-
-def free_memory() -> None:
-    """A finished trainer lives on in reference cycles, and the collector does not feel GPU memory."""
-    if torch.cuda.is_available():
-        gc.collect()
-        torch.cuda.empty_cache()

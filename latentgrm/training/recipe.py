@@ -92,6 +92,14 @@ class LoraRecipe(Strict):
     target_modules: str | list[str] = "all-linear"
 
 
+class FidelityRecipe(Strict):
+    pairs: int = Field(default=1000, gt=0)
+    """The most held-out records on which the interpreter is measured."""
+    bertscore: Literal["FacebookAI/roberta-large", "FacebookAI/roberta-base"] | None = None
+    trained_controls: bool = False
+    """Also train a prompt-only and a replay-hidden reader, each at the interpreter's cost."""
+
+
 class Recipe(Strict):
     output_dir: Path
     seed: int = Field(default=42, ge=0, lt=2**32)
@@ -121,6 +129,10 @@ class Recipe(Strict):
     decoder: Section | None = {}
     joint: Section | None = {}
     stage2: Section = {}
+    interpreter: Section | None = None
+    interpreter_lora: LoraRecipe | None = None
+    """By default, `lora`."""
+    fidelity: FidelityRecipe = FidelityRecipe()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Recipe":
@@ -128,6 +140,8 @@ class Recipe(Strict):
             raise InputError("give either `model` or `from_scratch`")
         if self.from_scratch is not None and self.lora:
             raise InputError("an untrained model needs all its weights trained: set `lora: null`")
+        if self.interpreter_lora and not self.lora:
+            raise InputError("`interpreter_lora` needs `lora`")
         if self.start_from_explicit and self.explicit is None:
             raise InputError("`start_from_explicit` needs an `explicit` section")
         if all(phase is None for phase in (self.anchor, self.encoder, self.joint)):

@@ -24,6 +24,14 @@ _ROWS: dict[str, dict[str, dict[str, Any]]] = {
     },
 }
 _CONTROL = "Latent, shuffled latents"
+_FIDELITY = {
+    "state_macro_f1": "State Macro-F1",
+    "vector_exact": "Vector Exact",
+    "rouge_l": "ROUGE-L",
+    "bertscore": "BERTScore",
+    "names_winner": "Names the winner",
+    "follows_latents": "Follows the latents",
+}
 
 
 def score_judges(folders: dict[str, Path], records: Sequence[Record]) -> dict[str, dict[str, Any]]:
@@ -56,4 +64,20 @@ def print_report(report: dict[str, Any]) -> None:
             f"{row['steps_per_pair']:.1f}",
             "" if label == _CONTROL else f"{row['pairs_per_second']:,.2f}".removesuffix(".00"),
         )
-    Console(stderr=True, width=100).print(table)
+    console = Console(stderr=True, width=100)
+    console.print(table)
+    if "fidelity" in report:
+        console.print(_fidelity_table(report["fidelity"]))
+
+
+def _fidelity_table(fidelity: dict[str, Any]) -> Table:
+    rows = fidelity["rows"]
+    shown = [name for name in _FIDELITY if any(row[name] is not None for row in rows.values())]
+    table = Table(
+        Column("The interpreter reads", no_wrap=True),
+        *(Column(_FIDELITY[name], justify="right") for name in shown),
+        title=f"Explanations of {fidelity['pairs']:,} {fidelity['split']} pairs, against their own traces",
+    )
+    for label, row in rows.items():
+        table.add_row(label, *("" if row[name] is None else f"{100 * row[name]:.1f}" for name in shown))
+    return table

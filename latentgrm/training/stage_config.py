@@ -10,15 +10,20 @@ from peft import LoraConfig
 from trl import SFTConfig, TrlParser
 
 from latentgrm.protocol import InputError
+from latentgrm.training.interpreter_trainer import InterpreterConfig
 from latentgrm.training.recipe import LoraRecipe, Recipe, Section, refuse_unknown
 from latentgrm.training.stage1_trainer import PHASES, Stage1Config
 from latentgrm.training.stage2_trainer import Stage2Config
 
 BASELINES = ("verdict_only", "explicit")
+READER_CONTROLS = ("prompt_only", "replay_hidden")
+READERS = ("interpreter", *READER_CONTROLS)
+"""All trained as the `interpreter` section says."""
 CONFIG_CLASSES = {
     **dict.fromkeys(BASELINES, SFTConfig),
     **dict.fromkeys(PHASES, Stage1Config),
     "stage2": Stage2Config,
+    **dict.fromkeys(READERS, InterpreterConfig),
 }
 
 _DEFAULTS = {
@@ -58,13 +63,23 @@ _WITHOUT_EFFECT_ON_WEIGHTS = (
 
 
 def stage_names(recipe: Recipe) -> list[str]:
-    return [name for name in CONFIG_CLASSES if getattr(recipe, name) is not None]
+    return [name for name in CONFIG_CLASSES if _own_section(recipe, name) is not None]
+
+
+def _own_section(recipe: Recipe, name: str) -> Section | None:
+    if name in READER_CONTROLS:
+        return recipe.interpreter if recipe.fidelity.trained_controls else None
+    return getattr(recipe, name)
+
+
+def stage_lora(recipe: Recipe, name: str) -> LoraRecipe | None:
+    return (recipe.interpreter_lora if name in READERS else None) or recipe.lora
 
 
 def stage_section(recipe: Recipe, name: str) -> Section:
     """A stage's own section over `stage1`, if it is a phase of that, over `trainer`."""
     shared = recipe.stage1 if name in PHASES else {}
-    return {"seed": recipe.seed} | recipe.trainer | shared | getattr(recipe, name)
+    return {"seed": recipe.seed} | recipe.trainer | shared | (_own_section(recipe, name) or {})
 
 
 def deciding_fields(recipe: Recipe, name: str, num_processes: int) -> Section:

@@ -1,0 +1,183 @@
+"""`Explainer`: a judge's verdicts, each with its thought turned back into prose."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+from latentgrm.data.conversation import Text
+from latentgrm.data.records import parse_pair
+from latentgrm.data.states import concluded_winner, read_criteria
+from latentgrm.data.truncation import shorten
+from latentgrm.interpretation.explanation import Explanation
+from latentgrm.interpretation.interpreter import Interpreter, read_interpreter_entry
+from latentgrm.interpretation.readout import local_source, log_odds_along
+from latentgrm.judging.identity import difference
+from latentgrm.judging.judge import LatentJudge, Row, Rubric
+from latentgrm.judging.loading import read_config
+from latentgrm.judging.plan import RolloutRequest, single_round
+from latentgrm.judging.trajectories import SavedVerdict
+from latentgrm.latent import Trajectory
+from latentgrm.protocol import InputError, JudgeOptions, Thought, Verdict
+
+_VLLM_MEMORY = {"gpu_memory_utilization": 0.45}
+"""Two engines share the GPU."""
+
+
+def find_models(run: str | PathLike[str], interpreter: str | PathLike[str] | None = None) -> tuple[str, str]:
+    """The judge and its interpreter, checked before any weights are loaded.
+
+    `run` is a run's folder or a judge's. With `interpreter`, either may be a hub id.
+    """
+    folder = Path(run)
+    judge = folder / "judge" if (folder / "judge").is_dir() else folder
+    if interpreter is None:
+        if not (judge / "config.json").is_file():
+            raise InputError(f"{run} is not a run's folder. For a judge elsewhere, name its interpreter too.")
+        if not (interpreter := judge.resolve().parent / "interpreter").is_dir():
+            raise InputError(
+                f"{run} has no interpreter. Add `interpreter: {{}}` to its recipe and train again, "
+                "which keeps the finished stages."
+            )
+    name = str(judge if judge.is_dir() else run)
+    if "://" in name:
+        raise InputError(
+            "a server does not explain. Save `latentgrm judge URL FILE --trajectories`, and explain that."
+        )
+    return name, str(interpreter)
+
+
+class Explainer:
+    """The verdict is the judge's alone: the interpreter reads the thought afterwards."""
+
+    def __init__(self, judge: LatentJudge, interpreter: Interpreter) -> None:
+        self.judge, self.interpreter = judge, interpreter
+        self._source = local_source(judge)
+        if part := difference(self._source.identity, interpreter.judge):
+            raise InputError(f"{interpreter.source.name} reads the thoughts of another {part}.")
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        run: str | PathLike[str],
+        interpreter: str | PathLike[str] | None = None,
+        backend: Literal["transformers", "vllm"] = "transformers",
+        **kwargs: Any,
+    ) -> "Explainer":
+        """Open a run's folder, or a judge and its interpreter. Keywords are those of `LatentJudge`."""
+        judge_name, interpreter_name = find_models(run, interpreter)
+        read_interpreter_entry(interpreter_name)
+        kwargs = (_VLLM_MEMORY if backend == "vllm" else {}) | kwargs
+        judge = LatentJudge.from_pretrained(judge_name, backend, **kwargs)
+        for_judge = {field.name for field in fields(JudgeOptions)} | {"rubric_model"}
+        options = {name: value for name, value in kwargs.items() if name not in for_judge}
+        return cls(judge, Interpreter.from_pretrained(interpreter_name, backend, **options))
+
+    def explain(
+        self, instruction: Text, response_a: Text, response_b: Text, rubric: Rubric = None, **options: Any
+    ) -> Explanation:
+        row = {
+            "instruction": instruction,
+            "response_a": response_a,
+            "response_b": response_b,
+            "rubric": rubric,
+        }
+        return self.explain_many([row], **options)[0]
+
+    def explain_many(self, records: Iterable[Row], **options: Any) -> list[Explanation]:
+        """Judge and explain, in input order. Keywords are fields of `JudgeOptions`."""
+        return self.explain_saved(self.think(records, **options))
+
+    def think(self, records: Iterable[Row], **options: Any) -> list[SavedVerdict]:
+        records = list(records)
+        verdicts = self.judge.compare_many(records, **options | {"trajectories": True})
+        chosen = replace(self.judge.options, **options)
+        return [
+            SavedVerdict.of(self._source.identity, parse_pair(record), verdict, chosen)
+            for record, verdict in zip(records, verdicts, strict=True)
+        ]
+
+    def check(self, saved: SavedVerdict) -> None:
+        """Raise `InputError` unless this judge can have thought it."""
+        saved.check_judge(self._source.identity)
+        self._source.check(saved.pair, JudgeOptions(**saved.options))
+        settings, known = self._source.encoder.settings, self._vocabulary_size
+        for thought in saved.verdict.thoughts or ():
+            steps = thought.token_ids
+            if len(steps) > settings.max_steps or any(
+                len(s) != settings.top_k or max(s) >= known for s in steps
+            ):
+                raise InputError("the trajectories are damaged: they do not fit this judge")
+
+    def explain_saved(self, verdicts: Sequence[SavedVerdict]) -> list[Explanation]:
+        """Explain verdicts that were given earlier, on any backend. They stay as they are."""
+        for saved in verdicts:
+            self.check(saved)
+        encoder = self._source.encoder
+        pairs = [shorten(s.pair, encoder) if s.verdict.truncated else s.pair for s in verdicts]
+        prompts = list(map(encoder.encode, pairs))
+        chosen = [_thought_to_read(saved.verdict) for saved in verdicts]
+        given = [Trajectory.from_lists(t.token_ids, t.weights, encoder.settings.top_k) for t in chosen]
+        cap = encoder.settings.max_steps
+        unfinished = {
+            index: single_round([RolloutRequest(prompt=prompts[index], max_steps=cap, prefix=given[index])])
+            for index, thought in enumerate(chosen)
+            if not thought.ended and len(given[index]) < cap
+        }
+        whole = list(given)
+        for index, (rollout,) in zip(unfinished, self._source.run(list(unfinished.values())), strict=True):
+            whole[index] = rollout.trajectory
+        return [
+            Explanation(
+                pair=pair,
+                verdict=replace(saved.verdict, thoughts=None),
+                text=text,
+                criteria=tuple(read_criteria(text)),
+                concludes=concluded_winner(text),
+                thought=thought,
+                steps_after_verdict=len(thought) - len(start),
+                cut_off=cut_off,
+            )
+            for pair, saved, start, thought, (text, cut_off) in zip(
+                pairs, verdicts, given, whole, self.interpreter.read(prompts, whole), strict=True
+            )
+        ]
+
+    def token_text(self, token_id: int) -> str:
+        return self._tokenizer.decode([token_id])
+
+    def write_page(
+        self,
+        path: str | PathLike[str],
+        explanations: Sequence[Explanation],
+        titles: Sequence[str] | None = None,
+    ) -> None:
+        """One self-contained HTML page, with the log-odds after each latent."""
+        from latentgrm.interpretation.page import write_page
+
+        as_read = LatentJudge(self._source, JudgeOptions(keep_reasoning=True))
+        pairs, thoughts = [e.pair for e in explanations], [e.thought for e in explanations]
+        curves = log_odds_along(as_read, pairs, thoughts, [range(len(thought) + 1) for thought in thoughts])
+        write_page(path, explanations, curves, self.token_text, titles)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self._source.name, trust_remote_code=False)
+
+    @cached_property
+    def _vocabulary_size(self) -> int:
+        return read_config(str(self._source.name)).get_text_config().vocab_size
+
+
+def _thought_to_read(verdict: Verdict) -> Thought:
+    """The first that saw response A first, since the text names the responses by their places.
+
+    Among several, the first on the verdict's side. Identical responses tie without a thought.
+    """
+    in_order = [thought for thought in verdict.thoughts or () if not thought.swapped]
+    agreeing = [thought for thought in in_order if (thought.log_odds > 0) == (verdict.winner == "A")]
+    return (*agreeing, *in_order, Thought(False, 0.0, [], [], ended=False))[0]

@@ -1,0 +1,56 @@
+"""The judge's own thoughts about its training records, for the interpreter to learn from."""
+
+import logging
+from collections.abc import Sequence
+from os import PathLike
+
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from datasets import Dataset, concatenate_datasets
+
+from latentgrm.judging.loading import read_settings
+from latentgrm.judging.plan import RolloutRequest, single_round
+from latentgrm.judging.transformers_backend import TransformersBackend
+from latentgrm.latent import Trajectory, draw_key
+from latentgrm.training.examples import Example, batches, with_latents
+
+logger = logging.getLogger(__name__)
+
+_ROLLOUTS_PER_CALL = 1024
+
+
+def with_own_thoughts(targets: Dataset, judge: str | PathLike[str], seed: int = 0) -> Dataset:
+    """The exported targets, then each record once more with a thought of the judge's, every other one noisy.
+
+    A thought is left out unless it ends by itself in the record's verdict: the trace does not say what such
+    a thought holds, and would teach the interpreter to cover up the judge's mistakes.
+    """
+    state, settings = PartialState(), read_settings(str(judge))
+    backend = TransformersBackend.load(str(judge), settings, device=state.device)
+
+    def think(examples: Sequence[Example]) -> list[Trajectory | None]:
+        keys = [draw_key(seed, example.key, "own thought") for example in examples]
+        requests = (
+            RolloutRequest(
+                prompt=tuple(example.prompt_ids),
+                max_steps=settings.max_steps,
+                noise_scale=settings.noise_scale * (key % 2),
+                noise_key=key,
+            )
+            for example, key in zip(examples, keys, strict=True)
+        )
+        rollouts = backend.run([single_round([request]) for request in requests])
+        return [
+            made.trajectory if made.ended and (made.log_odds < 0) == example.winner else None
+            for example, (made,) in zip(examples, rollouts, strict=True)
+        ]
+
+    with state.split_between_processes(list(range(len(targets)))) as share:
+        parts = batches(targets.select(share), _ROLLOUTS_PER_CALL) if share else ()
+        thoughts = gather_object([thought for examples in parts for thought in think(examples)])
+    kept = {index: thought for index, thought in enumerate(thoughts) if thought}
+    logger.info("%d of the judge's %d thoughts end in their record's verdict", len(kept), len(thoughts))
+    if not kept:
+        return targets
+    own = with_latents(targets.select(kept).flatten_indices(keep_in_memory=True), list(kept.values()))
+    return concatenate_datasets([targets, own])
