@@ -20,7 +20,7 @@ from trl.trainer.utils import create_model_from_path
 from latentgrm.data.markers import fit_settings
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.protocol import CONFIG_KEY, LOCAL_CODE_ONLY, InputError, JudgeSettings
-from latentgrm.training.examples import Example, batches, collate
+from latentgrm.training.examples import Example, batches, collate, with_traces
 from latentgrm.training.run_folder import on_main_process
 from latentgrm.training.trace_rewards import Reward, resample_by_reward
 
@@ -61,6 +61,8 @@ class LatentTrainer(SFTTrainer):
     """
 
     loss_is_scaled_for_ga = True
+    validates_on_labels = False
+    """Whether `validation_metrics` also gets the pairs that have no trace. The losses never do."""
 
     def __init__(
         self,
@@ -166,9 +168,10 @@ class LatentTrainer(SFTTrainer):
             return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
         self.model.eval()
-        rows = self.map_examples(dataloader.dataset, losses)
+        traced = with_traces(dataloader.dataset, otherwise=self.train_dataset)
+        rows = self.map_examples(traced, losses)
         metrics = {name: fmean(row[name] for row in rows) for name in rows[0]}
-        metrics |= self.validation_metrics(dataloader.dataset)
+        metrics |= self.validation_metrics(dataloader.dataset if self.validates_on_labels else traced)
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=len(rows))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from datasets import Dataset, Features, List, Value
 from tqdm.auto import tqdm
@@ -33,6 +34,7 @@ class Example:
     """Stands for the record's content in random draws."""
     prompt_ids: list[int]
     trace_ids: list[int]
+    """Empty, like the boundaries and the latents, for a validation pair that has only its label."""
     boundaries: list[int]
     """The index in `trace_ids` of each chunk's end."""
     winner: int
@@ -54,6 +56,16 @@ def collate(rows: Sequence[dict[str, Any]]) -> dict[str, list[Example]]:
 def batches(dataset: Dataset, size: int) -> Iterator[list[Example]]:
     for columns in dataset.iter(size):
         yield [_example(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+
+
+def with_traces(dataset: Dataset, otherwise: Dataset | None = None) -> Dataset:
+    """The examples that have a trace. If none has, as many of `otherwise` as were offered."""
+    chunks = pc.list_value_length(dataset.with_format("arrow")["boundaries"]).to_numpy()
+    if chunks.all():
+        return dataset
+    if otherwise is None or chunks.any():
+        return dataset.select(np.flatnonzero(chunks), keep_in_memory=True)
+    return otherwise.select(range(min(len(dataset), len(otherwise))))
 
 
 def _example(row: dict[str, Any]) -> Example:
@@ -85,12 +97,16 @@ def build_dataset(
     encoder: PromptEncoder,
     chunker: Chunker,
     on_fault: Callable[[str, InputError], None],
+    needs_trace: bool = True,
 ) -> Dataset:
-    """Tokenise and chunk records, each given with its place. An unfit one goes to `on_fault` instead."""
+    """Tokenise and chunk records, each given with its place. An unfit one goes to `on_fault` instead.
+
+    Unless it `needs_trace`, a record whose trace is missing or too long is kept for its label.
+    """
     accepted = []
     for place, record in records:
         try:
-            if not record.trace:
+            if needs_trace and not record.trace:
                 raise InputError("no trace in the `judge` column")
             accepted.append((place, record, encoder.encode(judged_text(record.pair, JudgeOptions()))))
         except InputError as fault:
@@ -99,16 +115,12 @@ def build_dataset(
     chunked = chunker.chunk_many(record.trace or "" for _, record, _ in accepted)
     progress = tqdm(chunked, "Chunking", total=len(accepted), delay=2)
     for (place, record, prompt), trace in zip(accepted, progress, strict=True):
-        if (steps := len(trace.boundaries)) > (cap := encoder.settings.max_steps):
+        fits = (steps := len(trace.boundaries)) <= (cap := encoder.settings.max_steps)
+        if needs_trace and not fits:
             on_fault(place, InputError(f"the trace needs {steps} latent steps; `max_steps` is {cap}"))
             continue
-        row = (
-            draw_key(prompt, record.trace),
-            prompt,
-            trace.token_ids,
-            trace.boundaries,
-            "AB".index(record.winner),
-        )
+        thought = (trace.token_ids, trace.boundaries) if fits else ([], [])
+        row = (draw_key(prompt, record.trace), prompt, *thought, "AB".index(record.winner))
         for column, value in zip(columns.values(), row, strict=True):
             column.append(value)
     return Dataset.from_dict(columns, features=_FEATURES)

@@ -12,14 +12,14 @@ from latentgrm.consensus import Majority, RadialConsensus, SemanticVoting
 from latentgrm.data.files import read_records
 from latentgrm.data.gaming import maybe_gamed
 from latentgrm.data.prompt import PromptEncoder
-from latentgrm.data.records import Record, parse_record
+from latentgrm.data.records import Record, TieError, parse_record
 from latentgrm.data.split import instruction_hash, split_by_instruction
 from latentgrm.data.swap import swap_record
 from latentgrm.data.task import generate_records
 from latentgrm.judging.voting import plan_verdict
 from latentgrm.protocol import InputError, JudgeOptions
 from latentgrm.rewards import GroupReward
-from latentgrm.training.examples import build_dataset
+from latentgrm.training.examples import build_dataset, with_traces
 from latentgrm.training.recipe import DataRecipe, RewardsRecipe
 from latentgrm.training.run_folder import LEFT_OUT_NAME
 from latentgrm.training.trace_rewards import resample_by_reward
@@ -38,9 +38,11 @@ class Splits:
     validation: list[Placed] = field(default_factory=list)
     test: list[Placed] = field(default_factory=list)
     left_out: list[tuple[str, str]] = field(default_factory=list)
+    ties: list[tuple[str, str]] = field(default_factory=list)
+    """Left out too, as a judge always names a winner, but not faults."""
 
     def leave_out(self, place: str, fault: object) -> None:
-        self.left_out.append((place, str(fault)))
+        (self.ties if isinstance(fault, TieError) else self.left_out).append((place, str(fault)))
 
     def by_name(self) -> dict[str, list[Placed]]:
         return {"train": self.train, "validation": self.validation, "test": self.test}
@@ -50,16 +52,15 @@ def read_splits(data: DataRecipe) -> Splits:
     splits = Splits()
 
     def read(source: str, split: str | None = None, revision: str | None = None) -> list[Placed]:
-        records = []
+        records, last_fault = [], ""
         for place, record in read_records(source, data.columns, split, revision):
             if isinstance(record, InputError):
                 splits.leave_out(place, record)
+                last_fault = f"{place}: {record}"
             else:
                 records.append((place, record))
         if not records:
-            raise InputError(
-                f"{source} has no usable record. The last fault: {': '.join(splits.left_out[-1])}"
-            )
+            raise InputError(f"{source} has no usable record. The last fault: {last_fault}")
         return records
 
     def hold_out(source: str | None, fraction: float) -> list[Placed]:
@@ -112,10 +113,11 @@ def save_splits(
         if records:
             _write_lines(folder / f"{name}.jsonl", [record.to_row() for _, record in records])
     datasets = {
-        name: build_dataset(splits.by_name()[name], encoder, chunker, splits.leave_out)
+        name: build_dataset(splits.by_name()[name], encoder, chunker, splits.leave_out, name == "train")
         for name in ("train", "validation")
     }
-    _write_lines(folder / LEFT_OUT_NAME, [{"row": place, "fault": fault} for place, fault in splits.left_out])
+    left_out = [{"row": place, "fault": fault} for place, fault in splits.left_out + splits.ties]
+    _write_lines(folder / LEFT_OUT_NAME, left_out)
     for place, reason in splits.left_out[:_FAULTS_SHOWN]:
         logger.warning("Left out %s: %s", place, reason)
     for name, dataset in datasets.items():
@@ -124,9 +126,18 @@ def save_splits(
         if rewards and name == "train":
             dataset = datasets[name] = resample_by_reward(dataset, encoder, reward_funcs, rewards.temperature)
         dataset.save_to_disk(folder / name)
-    counts = (len(datasets["train"]), len(datasets["validation"]), len(splits.test), len(splits.left_out))
+    counts = (
+        *datasets.values(),
+        with_traces(datasets["validation"]),
+        splits.test,
+        splits.ties,
+        splits.left_out,
+    )
     logger.info(
-        "%d records to train on, %d to validate, %d to test; %d left out (data/%s)", *counts, LEFT_OUT_NAME
+        "%d records to train on, %d to validate (%d with a trace), %d to test. "
+        "Left out: %d ties and %d bad rows (data/%s)",
+        *map(len, counts),
+        LEFT_OUT_NAME,
     )
 
 

@@ -19,7 +19,7 @@ from latentgrm.latent import Trajectory, draw_key
 from latentgrm.protocol import InputError, JudgeSettings
 from latentgrm.training.autoencoder import TraceAutoencoder
 from latentgrm.training.base_trainer import LatentConfig, LatentTrainer, open_backbone
-from latentgrm.training.examples import Example, build_dataset, with_latents
+from latentgrm.training.examples import Example, build_dataset, with_latents, with_traces
 from latentgrm.training.health import check_health, latent_health
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class Stage1Trainer(LatentTrainer):
         model.choose_trained(encoder=args.phase != "decoder", decoder=args.phase in ("decoder", "joint"))
         self.chunker = chunker
         self.processing_class, self.settings = processing_class, settings
-        train_dataset = self._prepare_dataset(train_dataset)
+        train_dataset = with_traces(self._prepare_dataset(train_dataset, needs_trace=True))
         eval_dataset = train_dataset if eval_dataset is None else eval_dataset
         # TRL sets itself up around a language model. The whole autoencoder then takes that model's place.
         super().__init__(
@@ -121,15 +121,21 @@ class Stage1Trainer(LatentTrainer):
         return metrics
 
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Any:
-        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = self._prepare_dataset(self.eval_dataset if eval_dataset is None else eval_dataset)
+        dataset = with_traces(dataset, otherwise=self.train_dataset)
         return super().get_eval_dataloader(
             dataset.select(range(min(self.args.health_examples, len(dataset))))
         )
 
     def export_targets(self, dataset: Dataset | None = None) -> Dataset:
-        """The dataset, by default the training set, with the noise-free latents that Stage 2 learns."""
+        """The dataset, by default the training set, with the noise-free latents that Stage 2 learns.
+
+        A pair without a trace gets no latents, and serves Stage 2's validation by its label.
+        """
         dataset = self._prepare_dataset(self.train_dataset if dataset is None else dataset)
-        return with_latents(dataset, self.map_examples(dataset, self._latents))
+        latents = iter(self.map_examples(with_traces(dataset), self._latents))
+        empty = Trajectory.from_lists([], [], self.settings.top_k)
+        return with_latents(dataset, [next(latents) if ends else empty for ends in dataset["boundaries"][:]])
 
     def planned_epochs(self) -> float:
         if self.args.max_steps <= 0:
@@ -183,7 +189,7 @@ class Stage1Trainer(LatentTrainer):
         health = {name.removeprefix("eval_"): value for name, value in metrics.items()}
         check_health(health, self.args.min_distinct_tokens, self.args.phase, finished)
 
-    def _prepare_dataset(self, dataset: Dataset, *_: Any, **__: Any) -> Dataset:
+    def _prepare_dataset(self, dataset: Dataset, *_: Any, needs_trace: bool = False, **__: Any) -> Dataset:
         if "prompt_ids" in dataset.column_names:
             return dataset
 
@@ -199,7 +205,7 @@ class Stage1Trainer(LatentTrainer):
 
         self.chunker = self.chunker or Chunker(self.processing_class)
         prepared = build_dataset(
-            records(), PromptEncoder(self.processing_class, self.settings), self.chunker, report
+            records(), PromptEncoder(self.processing_class, self.settings), self.chunker, report, needs_trace
         )
         if not len(prepared):
             raise InputError("None of the dataset's rows can be trained on; the log names each one's fault.")

@@ -19,7 +19,7 @@ from latentgrm.latent import draw_key, mix, perturb
 from latentgrm.protocol import InputError, JudgeSettings
 from latentgrm.training.autoencoder import TraceAutoencoder
 from latentgrm.training.base_trainer import LatentConfig, LatentTrainer, open_backbone
-from latentgrm.training.examples import Example, answer_ids
+from latentgrm.training.examples import Example, answer_ids, with_traces
 from latentgrm.training.head import cross_entropy, log_probs, row_means
 from latentgrm.training.judge_folder import merged, save_judge
 from latentgrm.training.packing import SOFT, Branch, Row, hidden_states, use_packed_attention
@@ -53,6 +53,7 @@ class Stage2Trainer(LatentTrainer):
     """
 
     model: Any
+    validates_on_labels = True
 
     def __init__(
         self,
@@ -77,7 +78,7 @@ class Stage2Trainer(LatentTrainer):
             model,
             args,
             settings,
-            train_dataset=train_dataset,
+            train_dataset=with_traces(train_dataset),
             eval_dataset=eval_dataset,
             processing_class=processing_class,
             **kwargs,
