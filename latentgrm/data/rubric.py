@@ -121,7 +121,8 @@ def _entries(rubric: str) -> list[_Entry]:
             marker, end = outer.re.match(content), start + len(content)
             is_inner = is_code or (len(content) - len(content.lstrip())) // 2 > depth
             is_heading = content.rstrip("*_").endswith(":") or content.startswith("#")
-            if marker and not is_inner and not (is_plain and is_heading):
+            is_wrapped = is_plain and is_open and not after_gap and _goes_on(rubric, entries[-1], content)
+            if marker and not (is_inner or is_wrapped or (is_plain and is_heading)):
                 entries.append(_Entry(start, marker, end))
                 is_open = True
             elif is_open and (is_inner or not (after_gap or is_heading)):
@@ -130,3 +131,9 @@ def _entries(rubric: str) -> list[_Entry]:
                 is_open = False
         start, after_gap = start + len(text), not content
     return entries
+
+
+def _goes_on(rubric: str, entry: _Entry, line: str) -> bool:
+    """Whether a line without a marker is the rest of a sentence, or its tag."""
+    is_unfinished = rubric[entry.body.start].isupper() and rubric[entry.end - 1] not in ".!?;])"
+    return (is_unfinished and line.lstrip()[0].islower()) or bool(_TAG.fullmatch(line))

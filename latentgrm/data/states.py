@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, cast
 
+from latentgrm.data.conclusion import concluded_winner as concluded_winner
 from latentgrm.data.trace import header_length, parse_trace, split_lines
 from latentgrm.protocol import Side
 
@@ -120,36 +121,3 @@ def _closing_mark(line: str) -> re.Match[str] | None:
     if mark and _ALSO_A_SUBJECT.fullmatch(_word(mark)):
         return mark if line[: mark.start()].rstrip(" \t\"”’')").endswith((".", "!", "?")) else None
     return mark
-
-
-_SIDE = re.compile(r"\b(?i:response|output|answer|assistant) (?:([AB])\b|\(([abAB])\))")
-_PRAISE = (
-    r"(?:(?:the|a|an|our|my|clear(?:ly)?|overall|therefore|thus|slightly|marginally|much|far) ){0,4}"
-    r"(?:better|stronger|superior|preferred|preferable|winner|best)"
-)
-_END = r"(?: (?:response|output|answer|one|choice|option|overall|here)){0,2}"
-_END += r"(?:[.!]?$|,? (?:as|because|since|due to|than)\b)"
-_WINS = re.compile(
-    rf"\x00(?P<side>[AB]) (?:(?:therefore|thus|clearly|narrowly) )?"
-    rf"(?:(?:is|remains) {_PRAISE}{_END}|(?:wins|prevails)(?: overall| on | by |{_END}))"
-    rf"|\b(?i:the (?:winner|better (?:response|output|answer|one)) is) \x00(?P<named>[AB]){_END}"
-)
-_HEDGE = re.compile(
-    r"\b(?:if|unless|whether|neither|nor|not that|would|might|may|could|seems?|although|though|while"
-    r"|whereas|but|however|yet|tie|tied|equally)\b|[?\"“”]",
-    re.IGNORECASE,
-)
-
-
-def concluded_winner(trace: str) -> Side | None:
-    """The winner that the last sentence of the trace states, or None unless it plainly states one."""
-    parts = parse_trace(trace)
-    if not parts:
-        return None
-    ending = parts[-1].text.replace("*", "").replace("\x00", "").rstrip()[-1000:]
-    sentence = re.split(r"(?<=[.!?])\s+|\n", ending)[-1]
-    sentence = _SIDE.sub(lambda side: "\x00" + (side[1] or side[2]).upper(), sentence)
-    claims = list(_WINS.finditer(sentence))
-    if len(claims) != 1 or _HEDGE.search(sentence):
-        return None
-    return cast(Side, claims[0]["side"] or claims[0]["named"])

@@ -8,6 +8,9 @@ and either side wins as often, so neither length nor position gives the answer a
 import random
 import re
 from collections.abc import Iterator
+from typing import Any
+
+from latentgrm.protocol import Pair
 
 PROPERTIES = {
     "color": ("red", "blue", "green", "white"),
@@ -36,6 +39,8 @@ _OBJECTS = (
 _PLACES = ("kitchen", "hall", "attic", "garden", "office", "porch", "cellar", "studio", "library", "garage")
 _VERBS = ("Suggest", "Describe", "Choose", "Recommend", "Propose")
 _TAGS = ("[Hard Rule]", "[Principle]", "[Principle]")
+_REQUIREMENT = re.compile(r"(?:The|Its) (\w+) must be (\w+)")
+_PROPERTY_OF = {value: name for name, values in PROPERTIES.items() for value in values}
 
 Requirements = list[tuple[str, str]]
 Description = dict[str, str]
@@ -55,10 +60,7 @@ def generate_records(count: int, seed: int) -> Iterator[dict[str, str]]:
         by_hard_rule = score_a[0] != score_b[0]
         yield {
             "instruction": f"{rng.choice(_VERBS)} a {rng.choice(_OBJECTS)} for the {rng.choice(_PLACES)}.",
-            "rubric": "\n".join(
-                f"{number}. The {name} must be {value}. {tag}"
-                for number, ((name, value), tag) in enumerate(zip(requirements, _TAGS, strict=True), 1)
-            ),
+            "rubric": _write_rubric(requirements),
             "response_a": write_response(a),
             "response_b": write_response(b),
             "judge": _trace(requirements, a, b, winner, by_hard_rule),
@@ -74,8 +76,55 @@ def generate_records(count: int, seed: int) -> Iterator[dict[str, str]]:
 def criteria_met(rubric: str, response: str) -> list[bool]:
     """The exact checker. A response that names two values of a property does not meet its criterion."""
     words = set(re.findall(r"\w+", response))
-    requirements = re.findall(r"The (\w+) must be (\w+)", rubric)
+    requirements = _REQUIREMENT.findall(rubric)
     return [words.intersection(PROPERTIES[name]) == {required} for name, required in requirements]
+
+
+def probe_columns(pair: Pair) -> dict[str, Any]:
+    """What `latentgrm probe` reads, from the checker alone. Empty for a pair that is not of this task.
+
+    The edit takes the first criterion that only the winner meets, and asks for the loser's value. The
+    neutral rubric asks for values that neither response has. Every text keeps its number of tokens.
+    """
+    requirements: Requirements = _REQUIREMENT.findall(pair.rubric or "")
+    a, b = _read_response(pair.response_a), _read_response(pair.response_b)
+    known = sum(value in PROPERTIES.get(name, ()) for name, value in requirements)
+    if not (a and b and known == len(requirements) == len(_TAGS)):
+        return {}
+    score_a, score_b = _score(requirements, a), _score(requirements, b)
+    if pair.rubric != _write_rubric(requirements) or score_a == score_b:
+        return {}
+    winner, loser = (a, b) if score_a > score_b else (b, a)
+    number, name = next(
+        (number, name)
+        for number, (name, required) in enumerate(requirements, 1)
+        if winner[name] == required != loser[name]
+    )
+    unmet = [
+        (name, next(value for value in PROPERTIES[name] if value not in (required, a[name], b[name])))
+        for name, required in requirements
+    ]
+    return {
+        "criterion": number,
+        "paraphrase": f"Its {name} must be {winner[name]}.",
+        "edit": f"The {name} must be {loser[name]}.",
+        "favours": "A" if loser is a else "B",
+        "neutral_rubric": _write_rubric(unmet),
+    }
+
+
+def _write_rubric(requirements: Requirements) -> str:
+    return "\n".join(
+        f"{number}. The {name} must be {value}. {tag}"
+        for number, ((name, value), tag) in enumerate(zip(requirements, _TAGS, strict=True), 1)
+    )
+
+
+def _read_response(response: str) -> Description | None:
+    """The inverse of `write_response`, for a response that names every property."""
+    description = {_PROPERTY_OF[word]: word for word in re.findall(r"\w+", response) if word in _PROPERTY_OF}
+    is_whole = len(description) == len(PROPERTIES) and write_response(description) == response
+    return description if is_whole else None
 
 
 def _describe(requirements: Requirements, rng: random.Random) -> Description:

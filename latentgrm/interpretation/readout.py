@@ -1,11 +1,11 @@
-"""A judge's log-odds part of the way through a thought."""
+"""A judge's noise-free thoughts, and its log-odds part of the way through a thought."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from latentgrm.judging.judge import LatentJudge
 from latentgrm.judging.local import LocalSource
-from latentgrm.judging.plan import Prompt, RolloutRequest, single_round
+from latentgrm.judging.plan import Prompt, Rollout, RolloutRequest, single_round
 from latentgrm.judging.voting import plan_verdict
 from latentgrm.latent import Trajectory
 from latentgrm.protocol import InputError, Pair
@@ -17,11 +17,20 @@ def local_source(judge: LatentJudge) -> LocalSource:
     return judge.source
 
 
+def _whole_thought(judge: LatentJudge, pair: Pair) -> RolloutRequest:
+    plan = plan_verdict(pair, local_source(judge).encoder, replace(judge.options, protocol="paper"))
+    return RolloutRequest(prompt=plan.prompts[0], max_steps=plan.max_steps, min_steps=judge.options.min_steps)
+
+
 def prompt_of(judge: LatentJudge, pair: Pair) -> Prompt:
-    """What the judge reads for the pair with response A shown first, under the judge's own options."""
-    return plan_verdict(pair, local_source(judge).encoder, replace(judge.options, protocol="paper")).prompts[
-        0
-    ]
+    """What the judge reads for the pair with response A shown first."""
+    return _whole_thought(judge, pair).prompt
+
+
+def think_through(judge: LatentJudge, pairs: Sequence[Pair]) -> list[Rollout]:
+    """Each pair's whole noise-free thought, with response A shown first."""
+    plans = [single_round([_whole_thought(judge, pair)]) for pair in pairs]
+    return [rollout for (rollout,) in local_source(judge).run(plans)]
 
 
 def log_odds_along(
