@@ -19,10 +19,8 @@ from latentgrm.data.rubric import split_rubric
 from latentgrm.data.states import Criterion
 from latentgrm.data.trace import header_length, parse_trace
 from latentgrm.interpretation.explanation import Explanation
+from latentgrm.interpretation.top_tokens import LEAST_PERCENT_SHOWN, TOKENS_SHOWN, top_tokens
 from latentgrm.protocol import InputError
-
-TOKENS_SHOWN = 5
-LEAST_WEIGHT_SHOWN = 0.01
 
 # Controls, halves of characters, direction overrides and tag characters: a judge reads them, and a browser
 # would drop or obey them.
@@ -81,7 +79,7 @@ def write_page(
         total=len(explanations),
         counts=Counter(mark for explanation in explanations for mark in _marks(explanation)),
         tokens_shown=TOKENS_SHOWN,
-        least_weight=LEAST_WEIGHT_SHOWN,
+        least_percent=LEAST_PERCENT_SHOWN,
     )
     try:
         _write_whole(Path(path), page)
@@ -92,18 +90,6 @@ def write_page(
 def _entry(
     explanation: Explanation, curve: list[float], title: str, label: Callable[[int], str]
 ) -> dict[str, Any]:
-    thought = explanation.thought
-    weights, order = thought.weights.sort(dim=-1, descending=True, stable=True)  # Noise reorders them.
-    latents = [
-        [
-            (label(token_id), round(100 * weight))
-            for token_id, weight in zip(step_ids[:TOKENS_SHOWN], step_weights, strict=False)
-            if weight >= min(LEAST_WEIGHT_SHOWN, step_weights[0])
-        ]
-        for step_ids, step_weights in zip(
-            thought.token_ids.gather(-1, order).tolist(), weights.tolist(), strict=True
-        )
-    ]
     return {
         "explanation": explanation,
         "title": title,
@@ -112,7 +98,10 @@ def _entry(
         "passages": _passages(explanation.text),
         "curve": curve,
         "chart": _chart(curve),
-        "latents": latents,
+        "latents": [
+            [(label(token_id), percent) for token_id, percent in latent]
+            for latent in top_tokens(explanation.thought)
+        ],
     }
 
 
