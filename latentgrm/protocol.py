@@ -61,7 +61,7 @@ class JudgeSettings:
     max_steps: int = 256
     max_prompt_tokens: int
     rubric_source: str = "the training data"
-    """How the training rubrics were made, so that new ones can be made alike."""
+    """The model that wrote the training rubrics (a folder, a hub id or `URL#NAME`), or else a description."""
     calibration: Calibration | None = None
 
     @property
@@ -174,11 +174,14 @@ class Verdict:
     thoughts: tuple[Thought, ...] | None = None
     truncated: bool = False
     """Whether the judge read a shortened pair."""
+    rubric: str | None = None
+    """The rubric that was written for the pair, if it came without one."""
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)
-        if self.thoughts is None:
-            del fields["thoughts"]
+        for name in ("thoughts", "rubric"):
+            if fields[name] is None:
+                del fields[name]
         return fields
 
     @classmethod
@@ -186,4 +189,5 @@ class Verdict:
         saved = fields.get("thoughts")
         thoughts = None if saved is None else tuple(Thought(**thought) for thought in saved)
         counts = (fields["rollouts"], fields["latent_steps"], fields["cap_hits"])
-        return cls(fields["winner"], fields["p_a"], *counts, thoughts, fields.get("truncated", False))
+        marks = (fields.get("truncated", False), fields.get("rubric"))
+        return cls(fields["winner"], fields["p_a"], *counts, thoughts, *marks)

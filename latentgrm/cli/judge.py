@@ -37,6 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_judge_arguments(parser: argparse.ArgumentParser) -> None:
     """The options that `load_judge` reads, beside `model`."""
+    parser.add_argument(
+        "--rubric-model",
+        metavar="MODEL",
+        help="writes missing rubrics: a folder, a hub id or URL[#NAME] (default: the judge's recorded one)",
+    )
     voting = parser.add_argument_group("voting")
     voting.add_argument(
         "--protocol",
@@ -98,7 +103,8 @@ def load_judge(args: argparse.Namespace) -> "LatentJudge":
     options = backend_options(args)
     try:
         with redirect_stdout(sys.stderr):  # Standard output is for results, whatever a backend logs.
-            return LatentJudge(open_source(args.model, args.backend, options), judge_options(args))
+            source = open_source(args.model, args.backend, options)
+        return LatentJudge(source, judge_options(args), args.rubric_model, args.device)
     except TypeError as error:
         if unknown := [key for key in options if f"'{key}'" in str(error)]:
             raise InputError(f"this backend has no option {unknown[0]!r}") from None
@@ -138,20 +144,27 @@ def _judge_and_write(items: "Spool", settings: str, faults: Faults, args: argpar
     job = {"another judge": short_digest(identity), "other options": settings}
 
     def fingerprint(item: "Item") -> Fingerprint:
-        return {**job, "other input": item.digest()}
+        writer = args.rubric_model if item.pair and not item.pair.rubric else None
+        return {**job, "other input": item.digest(), "another --rubric-model": short_digest(writer)}
 
     total, tally, finished = len(items), Tally(), bytearray(len(items))
+    written: dict[int, str] = {}
     with ExitStack() as stack:
         results = stack.enter_context(open_results(args.output))
         for index, result in results.finished_rows(map(fingerprint, items)):
             if result["truncated"] and not args.truncate:
                 raise InputError(f"{args.output} was made with --truncate. Give that option again")
             finished[index] = True
+            if "rubric" in result:
+                written[index] = sys.intern(result["rubric"])
             tally.add(result)
         done = sum(finished)
         pending: Iterable[Item] = (item for item in items if not finished[item.index])
         if done + faults.count < total:
             judge = server or load_judge(args)
+            for item in items if written else ():
+                if item.pair and item.index in written:
+                    judge.rubrics.remember(item.pair.instruction, written[item.index])
             checked = stack.enter_context(spooled(_reported(check_items(judge, pending), faults)))
             _stop_early(faults, total, args.strict)
             batch_size, workers = _PACE["server" if server else args.backend]

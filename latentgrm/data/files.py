@@ -17,7 +17,7 @@ from latentgrm.protocol import InputError
 T = TypeVar("T")
 Source = str | PathLike[str]
 
-_HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/[\w.-]+)(?::(?P<name>[\w.-]+))?")
+HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/[\w.-]+)(?::(?P<name>[\w.-]+))?")
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
@@ -82,7 +82,7 @@ def read_records(
 def _values(source: str, split: str | None, revision: str | None) -> Iterator[tuple[int | None, Any]]:
     path = Path("/dev/stdin" if source == "-" else source).expanduser()
     suffix = path.suffix.lower()
-    hub_id = _HUB_ID.fullmatch(source)
+    hub_id = HUB_ID.fullmatch(source)
     if suffix in _SPREADSHEETS:
         raise InputError("spreadsheets are not read. Save the sheet as CSV in UTF-8")
     if hub_id and suffix not in _SUFFIXES and not path.exists():

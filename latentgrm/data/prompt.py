@@ -31,12 +31,31 @@ _FIELD = re.compile(r"\{(instruction|rubric|response_a|response_b)\}")
 _LEADING_REASONING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 _DECORATION = re.compile(r"[^\w:]+|[_\u115f\u1160]+")  # The Hangul fillers are letters, but invisible.
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+_SOURCE_IS = "Its training rubrics came from "
 MAX_CHARACTERS_PER_TOKEN = 64
 """Above the average of any real text. It lets a huge input be refused without tokenising it."""
 
 
 class OverlongError(InputError):
     """A pair that does not fit into the judge's prompt."""
+
+
+class MissingRubricError(InputError):
+    """Its message names the judge's `rubric_source` in a form that a server's client can read back."""
+
+    @classmethod
+    def of(cls, source: str) -> "MissingRubricError":
+        return cls(
+            "no rubric, and this judge reads one. Give it as `rubric`, or name a model or an address to "
+            f"write it with `rubric_model` (--rubric-model). {_SOURCE_IS}{json.dumps(source)}"
+        )
+
+    @staticmethod
+    def source_in(message: str) -> str | None:
+        try:
+            return str(json.JSONDecoder().raw_decode(message.partition(_SOURCE_IS)[2])[0])
+        except ValueError:
+            return None
 
 
 def answer_of(response: str) -> str:
@@ -105,10 +124,7 @@ class PromptEncoder:
     def render(self, pair: Pair) -> str:
         """The user message. A line of the pair that looks like a heading is quoted with `> `."""
         if "rubric" in self._fields and not (pair.rubric or "").strip():
-            raise InputError(
-                "no rubric, and this judge reads one. Give it as `rubric`, made like those it was "
-                f"trained on (from {self.settings.rubric_source})"
-            )
+            raise MissingRubricError.of(self.settings.rubric_source)
         return _FIELD.sub(
             lambda field: self._quote_headings(getattr(pair, field[1]).strip()),
             self.settings.template,

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -91,6 +91,16 @@ def is_preference(row: Mapping[str, Any]) -> bool:
 
 def extra_fields(row: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in row.items() if name not in COLUMNS}
+
+
+def passed_through(row: Mapping[str, Any], taken: Container[str]) -> dict[str, Any]:
+    """The user's own columns. One whose name is `taken` by the output gets the prefix `input_`."""
+    kept: dict[str, Any] = {}
+    for name, value in extra_fields(row).items():
+        while name in taken or name in kept:
+            name = f"input_{name}"
+        kept[name] = value
+    return kept
 
 
 def rubric_text(rubric: Any) -> str | None:

@@ -1,7 +1,8 @@
 """One interface over Transformers, vLLM and OpenAI-compatible endpoints."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -33,14 +34,51 @@ class Completion:
     """False if it was cut off at `max_tokens`."""
 
 
+class RefusedError(InputError):
+    """A model does not take this one prompt, as when it is too long."""
+
+
+Request = tuple[Text, Sampling]
+Outcome = Completion | RefusedError | ConnectionError
+
+
 class ChatModel(ABC):
     """Weights and connections are opened on first use, and left out of a pickle."""
+
+    batch_size = 32
+    """The requests that it works on at once."""
+
+    @property
+    def source(self) -> str:
+        """What `open_chat_model` opens this model by."""
+        return type(self).__name__
 
     def generate(self, prompts: Sequence[Text], sampling: Sampling | None = None) -> list[list[Completion]]:
         """`sampling.n` completions of each prompt: a user's message, or a list of messages."""
         if isinstance(prompts, str | Mapping):
             raise InputError("prompts must be a list")
         return self._generate(list(map(as_messages, prompts)), sampling or Sampling()) if prompts else []
+
+    def generate_each(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
+        """One completion a request, with its index, as soon as it is done.
+
+        The fault of a single request is yielded. One that would stop every request is raised.
+        """
+        alike: dict[Sampling, list[int]] = defaultdict(list)
+        for index, (prompt, sampling) in enumerate(requests):
+            try:
+                self._check(as_messages(prompt), sampling)
+                alike[sampling].append(index)
+            except RefusedError as refusal:
+                yield index, refusal
+        for sampling, indices in alike.items():
+            for start in range(0, len(indices), self.batch_size):
+                batch = indices[start : start + self.batch_size]
+                replies = self.generate([requests[index][0] for index in batch], sampling)
+                yield from ((index, own[0]) for index, own in zip(batch, replies, strict=True))
+
+    def _check(self, messages: Messages, sampling: Sampling) -> None:  # noqa: B027
+        """Raise `RefusedError` if the prompt is known to be unfit."""
 
     @abstractmethod
     def _generate(self, conversations: list[Messages], sampling: Sampling) -> list[list[Completion]]: ...
@@ -57,13 +95,20 @@ def as_messages(prompt: Text) -> Messages:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
+def is_url(model: object) -> bool:
+    return str(model).startswith(("http://", "https://"))
+
+
 def open_chat_model(
     model: "str | ChatModel", backend: Literal["transformers", "vllm"] = "transformers", **options: Any
 ) -> ChatModel:
-    """`model` is a folder, a hub id, or an endpoint's URL up to `/v1`. `options` go to the backend."""
+    """`model` is a folder, a hub id, or an endpoint's URL up to `/v1`. `options` go to the backend.
+
+    `URL#NAME` asks the endpoint for the model `NAME`.
+    """
     if isinstance(model, ChatModel):
         return model
-    if str(model).startswith(("http://", "https://")):
+    if is_url(model):
         from latentgrm.generation.endpoint import EndpointChat
 
         return EndpointChat(model, **options)
@@ -72,3 +117,10 @@ def open_chat_model(
     if backend not in ("transformers", "vllm"):
         raise InputError(f"backend must be 'transformers' or 'vllm', not {backend!r}")
     return (VllmChat if backend == "vllm" else TransformersChat)(str(model), **options)
+
+
+def open_writer_model(model: "str | ChatModel", **options: Any) -> ChatModel:
+    """`open_chat_model` for a model whose reply is the product: a local one is told not to think first."""
+    if not is_url(model):
+        options = {"template_options": {"enable_thinking": False}} | options
+    return open_chat_model(model, **options)

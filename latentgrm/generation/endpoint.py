@@ -1,24 +1,62 @@
 """A chat model behind an OpenAI-compatible endpoint."""
 
+import logging
 import os
-from concurrent.futures import ThreadPoolExecutor
+import re
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
+from itertools import count
+from multiprocessing.pool import ThreadPool  # Its threads are daemons, so an interrupt waits for no reply.
+from typing import Any
 from urllib.parse import urlsplit
 
 import openai
 
 from latentgrm.data.conversation import Messages
-from latentgrm.generation.chat import ChatModel, Completion, Sampling
+from latentgrm.generation.chat import (
+    ChatModel,
+    Completion,
+    Outcome,
+    RefusedError,
+    Request,
+    Sampling,
+    as_messages,
+)
 from latentgrm.protocol import InputError
+
+logger = logging.getLogger(__name__)
 
 KEY_VARIABLE = "LATENTGRM_CHAT_API_KEY"
 
+_RATE_LIMIT_PATIENCE = 120.0
+"""Seconds. Limits are counted by the minute, and the client's own retries end sooner."""
+_FAILURES_IN_A_ROW = 8
+_SHORTEST_SECRET = 12
+"""A shorter key is a placeholder, such as `EMPTY`, which a reply may well hold as a word."""
+_CONTROL_TOKEN = re.compile(
+    r"<(?=[|｜]|<?/?(?:s|SYS|[be]os|pad|unk|[se]op|think|\w{1,24}[_:]\w{1,24}|\w{1,24}[|｜])>)"
+    r"|\[(?=/?(?:INST|THINK|ARGS|gMASK|[A-Z]{1,24}_[A-Z]{1,24})\])"
+)
+
+
+def defuse(text: str) -> str:
+    """A server would read `<|im_end|>` in a message as the token. A zero-width space keeps it text.
+
+    Its tokenizer is unknown, so this goes by the forms that the common families of models use.
+    """
+    return _CONTROL_TOKEN.sub("\\g<0>\u200b", text.encode(errors="replace").decode())
+
 
 class EndpointChat(ChatModel):
-    """`name` is the model to ask for, and may be left out if the endpoint serves only one.
+    """`name`, or `#NAME` after the URL, is the model to ask for. An endpoint with only one needs neither.
 
     The key is read from the environment variable `key_variable`. `OPENAI_API_KEY` is used for OpenAI's
-    own host alone, so that it never reaches another server unasked.
+    own host alone, so that it never reaches another server unasked. `extra_body` is added to each
+    request, and a None in it leaves that field out.
     """
 
     def __init__(
@@ -29,15 +67,29 @@ class EndpointChat(ChatModel):
         max_concurrency: int = 16,
         timeout: float = 600.0,
         retries: int = 5,
+        extra_body: Mapping[str, Any] | None = None,
     ) -> None:
-        address = urlsplit(url)
-        if not address.hostname or address.username or address.query:
+        url, _, named = url.partition("#")
+        try:
+            address = urlsplit(url)
+            is_plain = address.hostname and address.port != 0 and "@" not in address.netloc
+        except ValueError:
+            is_plain = False
+        if not is_plain or address.query:
             raise InputError("the endpoint's URL needs a host, and takes no user name, password or query")
+        if max_concurrency < 1 or not timeout > 0 or retries < 0:
+            raise InputError("concurrency and timeout must be positive, and retries must not be negative")
         self.url = url.rstrip("/").removesuffix("/chat/completions") + (
             "" if address.path.strip("/") else "/v1"
         )
-        self.name, self.key_variable = name, key_variable
-        self.max_concurrency, self.timeout, self.retries = max_concurrency, timeout, retries
+        self.name, self.key_variable = name or named or None, key_variable
+        self.batch_size, self.timeout, self.retries = max_concurrency, timeout, retries
+        self.extra_body = dict(extra_body or {})
+        self._unsupported: set[str] = set()
+
+    @property
+    def source(self) -> str:
+        return f"{self.url}#{self.served_name()}"
 
     @cached_property
     def client(self) -> openai.OpenAI:
@@ -48,60 +100,151 @@ class EndpointChat(ChatModel):
         ).strip()
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{self.key_variable} holds a character that an HTTP header cannot carry")
+        account = ("OpenAI-Organization", "OpenAI-Project")
         return openai.OpenAI(
             base_url=self.url,
             api_key=key or "none",
             timeout=self.timeout,
             max_retries=self.retries,
+            default_headers=None if is_openai else dict.fromkeys(account, openai.omit),
             # A proxy named in the environment cannot reach this machine's loopback.
             http_client=openai.DefaultHttpxClient(
                 trust_env=address.hostname not in ("localhost", "127.0.0.1", "::1")
             ),
         )
 
+    @cached_property
+    def _slots(self) -> threading.Semaphore:
+        """Callers in several threads share the limit."""
+        return threading.Semaphore(self.batch_size)
+
+    def served_name(self) -> str:
+        if not self.name:
+            advice = f"name the model to use, as in {self.url}#NAME"
+            with self._own_errors():
+                try:
+                    names = [model.id for model in self.client.models.list()]
+                except (openai.NotFoundError, AttributeError, TypeError, ValueError):
+                    raise InputError(f"{advice}: the endpoint lists none") from None
+            if len(names) != 1:
+                raise InputError(f"{advice}: it serves {', '.join(map(str, names)) or 'none':.200}")
+            self.name = names[0]
+        return self.name
+
+    def generate_each(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
+        def attempt(index: int) -> tuple[int, Outcome]:
+            prompt, sampling = requests[index]
+            try:
+                return index, self._complete(as_messages(prompt), sampling)[0]
+            except (RefusedError, ConnectionError) as error:
+                return index, error
+
+        if not requests:
+            return
+        self.served_name()
+        failures = 0
+        with ThreadPool(min(self.batch_size, len(requests))) as pool:
+            for index, outcome in pool.imap_unordered(attempt, range(len(requests))):
+                yield index, outcome
+                failures = 0 if isinstance(outcome, Completion) else failures + 1
+                if failures == _FAILURES_IN_A_ROW:
+                    # If this fails too, it raises: the fault lies in no prompt.
+                    self._ask(as_messages("Reply with OK."), replace(requests[index][1], max_tokens=16))
+                    failures = 0
+
     def _generate(self, conversations: list[Messages], sampling: Sampling) -> list[list[Completion]]:
-        client = self.client
+        self.served_name()
+        with ThreadPool(min(self.batch_size, len(conversations))) as pool:
+            return list(pool.imap(partial(self._complete, sampling=sampling), conversations))
+
+    def _complete(self, messages: Messages, sampling: Sampling) -> list[Completion]:
+        wanted = sampling.n if sampling.temperature else 1
+        messages = [
+            {**message, "content": defuse(text)}
+            if isinstance(text := message.get("content"), str)
+            else message
+            for message in messages
+        ]
+        completions: list[Completion] = []
+        while (made := len(completions)) < wanted:  # Some servers ignore `n`.
+            with self._slots:
+                completions += self._ask(
+                    messages, replace(sampling, n=wanted - made, seed=sampling.seed + made)
+                )
+        return completions[:wanted] * (sampling.n // wanted)
+
+    def _ask(self, messages: Messages, sampling: Sampling) -> list[Completion]:
+        """The client repeats a request after a time-out, a lost connection, a 429 or a 5xx."""
+        deadline = time.monotonic() + (min(self.timeout, _RATE_LIMIT_PATIENCE) if self.retries else 0)
+        garbled = count()
+        with self._own_errors():
+            while True:
+                fields = self._fields(sampling)
+                try:
+                    return self._completions(
+                        self.client.chat.completions.create(
+                            model=self.name, messages=messages, extra_body=fields
+                        )
+                    )
+                except openai.RateLimitError as error:
+                    if error.code == "insufficient_quota" or time.monotonic() > deadline:
+                        raise
+                except openai.BadRequestError as error:
+                    # Reasoning models take no temperature.
+                    is_optional = error.param in fields.keys() & {"temperature", "top_p", "seed"}
+                    if not (is_optional and str(error.code).startswith("unsupported")):
+                        raise
+                    if error.param not in self._unsupported:
+                        self._unsupported.add(error.param)
+                        logger.warning("%s does not take `%s`, which is left out.", self.name, error.param)
+                except (AttributeError, TypeError, ValueError):
+                    if next(garbled) >= self.retries:
+                        raise ConnectionError(
+                            f"{self.url} answered, but not with a chat completion"
+                        ) from None
+
+    def _fields(self, sampling: Sampling) -> dict[str, Any]:
+        fields = {
+            "n": sampling.n,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "max_completion_tokens": sampling.max_tokens,
+            "seed": sampling.seed,
+        } | self.extra_body
+        return {
+            name: value for name, value in fields.items() if not (value is None or name in self._unsupported)
+        }
+
+    def _completions(self, reply: Any) -> list[Completion]:
+        if not reply.choices:
+            raise ValueError("no choices")
+        return [
+            Completion(
+                self._without_key(choice.message.content or "", _SHORTEST_SECRET),
+                choice.finish_reason not in ("length", "content_filter", "abort", "error"),
+            )
+            for choice in reply.choices
+        ]
+
+    def _without_key(self, text: str, shortest: int = 5) -> str:
+        key = self.client.api_key
+        return str.replace(text, key, "..." if len(key) >= shortest else key)
+
+    @contextmanager
+    def _own_errors(self) -> Iterator[None]:
+        self.client  # noqa: B018  A bad key is no garbled reply.
         try:
-            self.name = self.name or self._only_model()
-            with ThreadPoolExecutor(self.max_concurrency) as pool:
-                return list(pool.map(partial(self._complete, sampling=sampling), conversations))
+            yield
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
             # The server's own message may quote the key.
             raise InputError(f"{self.url} answered {error.status_code}. Set {self.key_variable}.") from None
         except openai.APIError as error:
-            is_refusal = getattr(error, "status_code", None) in (400, 404, 413, 422)
-            message = (
-                error.message.replace(client.api_key, "...") if len(client.api_key) > 4 else error.message
+            status = getattr(error, "status_code", None)
+            kind = (
+                RefusedError
+                if status in (400, 413, 422)
+                else InputError
+                if status == 404
+                else ConnectionError
             )
-            raise (InputError if is_refusal else ConnectionError)(f"{self.url}: {message}") from None
-
-    def _only_model(self) -> str:
-        names = [model.id for model in self.client.models.list()]
-        if len(names) != 1:
-            raise InputError(
-                f"name the model to use at {self.url}: it serves {', '.join(names) or 'none':.200}"
-            )
-        return names[0]
-
-    def _complete(self, messages: Messages, sampling: Sampling) -> list[Completion]:
-        wanted = sampling.n if sampling.temperature else 1
-        completions: list[Completion] = []
-        while len(completions) < wanted:  # Some servers ignore `n`.
-            reply = self.client.chat.completions.create(
-                model=str(self.name),
-                messages=messages,
-                n=wanted - len(completions),
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                max_completion_tokens=sampling.max_tokens,
-                seed=sampling.seed + len(completions),
-            )
-            if not getattr(reply, "choices", None):
-                raise ConnectionError(f"{self.url} answered, but not with a chat completion")
-            completions += [
-                Completion(
-                    choice.message.content or "", choice.finish_reason not in ("length", "content_filter")
-                )
-                for choice in reply.choices
-            ]
-        return completions[:wanted] * (sampling.n // wanted)
+            raise kind(f"{self.url}: {self._without_key(error.message):.500}") from None

@@ -2,16 +2,18 @@
 
 import os
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from latentgrm.data.conversation import Messages
+from latentgrm.data.conversation import Messages, Text
 from latentgrm.data.prompt import text_tokenizer
-from latentgrm.generation.chat import ChatModel, Completion, Sampling
+from latentgrm.generation.chat import ChatModel, Completion, RefusedError, Sampling
 from latentgrm.protocol import LOCAL_CODE_ONLY, InputError
 
 _SLOT = re.compile("\ue000(\\d+)\ue001")
@@ -22,6 +24,23 @@ class LocalChat(ChatModel):
 
     def __init__(self, name: str, template_options: Mapping[str, Any] | None = None) -> None:
         self.name, self.template_options = name, dict(template_options or {})
+
+    @property
+    def source(self) -> str:
+        return str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens in a prompt and its reply."""
+        return None
+
+    @cached_property
+    def _busy(self) -> threading.Lock:
+        return threading.Lock()
+
+    def generate(self, prompts: Sequence[Text], sampling: Sampling | None = None) -> list[list[Completion]]:
+        with self._busy:
+            return super().generate(prompts, sampling)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -70,13 +89,15 @@ class LocalChat(ChatModel):
             )
         return ids
 
-    def _prompts(
-        self, conversations: list[Messages], sampling: Sampling, limit: int | None
-    ) -> list[list[int]]:
-        prompts = list(map(self.encode, conversations))
+    def _check(self, messages: Messages, sampling: Sampling) -> None:
+        with self._busy:
+            self._prompts([messages], sampling)
+
+    def _prompts(self, conversations: list[Messages], sampling: Sampling) -> list[list[int]]:
+        prompts, limit = list(map(self.encode, conversations)), self.context
         for messages, prompt in zip(conversations, prompts, strict=True):
             if limit and len(prompt) + sampling.max_tokens > limit:
-                raise InputError(
+                raise RefusedError(
                     f"a prompt of {len(prompt):,} tokens and a reply of {sampling.max_tokens:,} pass the "
                     f"{limit:,} that {self.name} reads: {messages[-1]['content']!r:.80}"
                 )
@@ -113,12 +134,19 @@ class TransformersChat(LocalChat):
             raise InputError(f"cannot load the weights of {self.name}: {error}") from None
         ends = self._end_tokens(model.generation_config.eos_token_id)
         model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=ends[0])
-        return model.to(device)
+        try:
+            return model.to(device)
+        except torch.OutOfMemoryError:
+            raise InputError(
+                f"{self.name} does not fit into the free memory of {device}. Serve it, and give its URL"
+            ) from None
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.model.config, "max_position_embeddings", None)
 
     def _generate(self, conversations: list[Messages], sampling: Sampling) -> list[list[Completion]]:
-        prompts = self._prompts(
-            conversations, sampling, getattr(self.model.config, "max_position_embeddings", None)
-        )
+        prompts = self._prompts(conversations, sampling)
         draws = sampling.n if sampling.temperature else 1
         rows = sorted(list(range(len(prompts))) * draws, key=lambda row: (-len(prompts[row]), row))
         results: list[list[Completion]] = [[] for _ in prompts]
@@ -160,6 +188,8 @@ class TransformersChat(LocalChat):
 class VllmChat(LocalChat):
     """`engine_options` are keywords of `vllm.LLM`."""
 
+    batch_size = 1024
+
     def __init__(
         self, name: str, template_options: Mapping[str, Any] | None = None, **engine_options: Any
     ) -> None:
@@ -178,9 +208,13 @@ class VllmChat(LocalChat):
             ) from None
         return LLM(self.name, **self.engine_options)
 
+    @property
+    def context(self) -> int:
+        return self.llm.llm_engine.model_config.max_model_len
+
     def _generate(self, conversations: list[Messages], sampling: Sampling) -> list[list[Completion]]:
         config = self.llm.llm_engine.model_config
-        prompts = self._prompts(conversations, sampling, config.max_model_len)
+        prompts = self._prompts(conversations, sampling)
         from vllm import SamplingParams
 
         draws = sampling.n if sampling.temperature else 1

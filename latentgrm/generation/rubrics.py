@@ -1,11 +1,15 @@
 """A chat model writes the rubric for an instruction."""
 
+import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from latentgrm.data.prompt import answer_of
-from latentgrm.generation.chat import ChatModel, Sampling, open_chat_model
+from latentgrm.generation.chat import ChatModel, Sampling, open_writer_model
+from latentgrm.generation.retrying import Failure, UnusableReplyError, ask_until_usable
 from latentgrm.protocol import InputError
+
+logger = logging.getLogger(__name__)
 
 RUBRIC_TEMPLATE = """\
 Write a rubric for grading responses to the instruction below. Do not answer the instruction.
@@ -17,36 +21,62 @@ quality that any good response would have. Put hard rules first. Reply with the 
 Instruction:
 {instruction}"""
 
+_MOST_CRITERIA = 8
+_LIST_ITEM = re.compile(r"^[ \t*#]{0,8}(?:\d{1,3}(?:[.)]\**[ \t]|[、．）])|[-•*][ \t]).*\w", re.MULTILINE)
+
 
 class RubricWriter:
-    """Best with the model that wrote the judge's training rubrics. `options` go to `open_chat_model`."""
+    """Best with the model that wrote the judge's training rubrics. `options` go to `open_chat_model`.
+
+    A reply that is empty, cut off or no list is asked for again, up to `attempts` replies in all.
+    """
 
     def __init__(
         self,
         model: str | ChatModel,
         template: str = RUBRIC_TEMPLATE,
         sampling: Sampling | None = None,
+        attempts: int = 3,
         **options: Any,
     ) -> None:
         if "{instruction}" not in template:
             raise InputError("the rubric template must hold {instruction}")
-        self.chat, self.template = open_chat_model(model, **options), template
-        self.sampling = sampling or Sampling(max_tokens=1024)
+        self.chat, self.template = open_writer_model(model, **options), template
+        self.sampling, self.attempts = sampling or Sampling(max_tokens=1024), attempts
 
     def __call__(self, instruction: str) -> str:
         return self.write_many([instruction])[0]
 
     def write_many(self, instructions: Sequence[str]) -> list[str]:
-        """A rubric that runs into `max_tokens` keeps its whole lines."""
-        prompts = [self.template.replace("{instruction}", instruction) for instruction in instructions]
         rubrics = []
-        for instruction, (reply, *_) in zip(
-            instructions, self.chat.generate(prompts, self.sampling), strict=True
-        ):
-            rubric = answer_of(reply.text if reply.finished else reply.text.rpartition("\n")[0])
-            if not rubric:
-                raise InputError(
-                    f"no rubric came within {self.sampling.max_tokens} tokens for {instruction!r:.80}"
-                )
+        for instruction, outcome in zip(instructions, self.write_each(instructions), strict=True):
+            if isinstance(rubric := self.salvage(outcome, instruction), InputError):
+                raise rubric
             rubrics.append(rubric)
         return rubrics
+
+    def write_each(self, instructions: Sequence[str]) -> list[str | Failure]:
+        """Each instruction's whole rubric, or why there is none."""
+        prompts = (self.template.replace("{instruction}", text.strip()) for text in instructions)
+        requests = [(prompt, self.sampling) for prompt in prompts]
+        return ask_until_usable(self.chat, requests, lambda _, reply: self._read(reply), self.attempts)
+
+    def salvage(self, outcome: str | Failure, instruction: str) -> str | InputError:
+        """For a caller that cannot do without: a rubric that never ended keeps its first criteria."""
+        if isinstance(outcome, str):
+            return outcome
+        if isinstance(outcome, ConnectionError):
+            raise outcome
+        if isinstance(outcome, UnusableReplyError) and outcome.kind == "cut_off":
+            whole_lines = outcome.text.split("\n")[:-1]
+            if criteria := list(dict.fromkeys(filter(_LIST_ITEM.match, whole_lines)))[:_MOST_CRITERIA]:
+                logger.warning("The rubric for %.80r never ended. Its first criteria are used.", instruction)
+                return "\n".join(criteria)
+        return InputError(f"no rubric was written for {instruction!r:.80}: {outcome}")
+
+    def _read(self, reply: str) -> str:
+        if self.template != RUBRIC_TEMPLATE:
+            return reply
+        if not (first := _LIST_ITEM.search(reply)):
+            raise InputError(f"the reply is no list of criteria: {reply!r:.80}")
+        return reply[first.start() :].removesuffix("```").strip()

@@ -13,8 +13,9 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from latentgrm.data.files import Row
-from latentgrm.data.records import Label, extra_fields, is_preference, parse_labelled
+from latentgrm.data.records import Label, is_preference, parse_labelled, passed_through
 from latentgrm.judging.judge import LatentJudge
+from latentgrm.judging.rubrics import lacks_rubric
 from latentgrm.judging.trajectories import COLUMN, SavedVerdict
 from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
 
@@ -46,11 +47,7 @@ class Item:
 
     @classmethod
     def from_row(cls, index: int, row: Row) -> "Item":
-        extras = {}
-        for name, value in extra_fields(row.fields).items():
-            while name in _OUTPUT_FIELDS or name in extras:
-                name = f"input_{name}"
-            extras[name] = value
+        extras = passed_through(row.fields, _OUTPUT_FIELDS)
         parsed = row.parse(parse_labelled)
         if isinstance(parsed, InputError):
             return cls(index, row.location, extras, error=str(parsed))
@@ -67,7 +64,8 @@ class Item:
         if self.verdict is None:
             return {**self.extras, "error": self.error}
         if self.pair and options.trajectories:
-            result = self.extras | SavedVerdict.of(identity, self.pair, self.verdict, options).to_row()
+            pair = replace(self.pair, rubric=self.verdict.rubric or self.pair.rubric)
+            result = self.extras | SavedVerdict.of(identity, pair, self.verdict, options).to_row()
         else:
             result = self.extras | self.verdict.to_dict()
         if self.is_preference:
@@ -97,7 +95,8 @@ class Spool:
 
     def __iter__(self) -> Iterator[Item]:
         self._file.seek(0)
-        return (pickle.load(self._file) for _ in range(self._count))
+        for _ in range(self._count):
+            yield pickle.load(self._file)
 
 
 @contextmanager
@@ -110,9 +109,11 @@ def spooled(items: Iterable[Item]) -> Iterator[Spool]:
 def check_items(judge: LatentJudge, items: Iterable[Item]) -> Iterator[Item]:
     """The items, with an error on each that the judge can tell to be unfit without judging it."""
     for item in items:
+        if item.pair and lacks_rubric(item.pair):
+            judge.rubrics.open()  # A model that the user misnamed is the fault of no row.
         try:
             if item.pair:
-                judge.source.check(item.pair, judge.options)
+                judge.rubrics.check(item.pair, judge.options)
         except InputError as error:
             judge.source.check(SOUND_PAIR, judge.options)
             item = item.refused(error)
@@ -140,14 +141,23 @@ def judge_items(
 
 
 def _judge_batch(judge: LatentJudge, batch: list[Item]) -> list[Item]:
+    outcomes = iter(judge.rubrics.fill([item.pair for item in batch if item.pair]))
+    supplied = [
+        item.refused(outcome) if item.pair and isinstance(outcome := next(outcomes), InputError) else item
+        for item in batch
+    ]
+    return _judge_supplied(judge, supplied)
+
+
+def _judge_supplied(judge: LatentJudge, batch: list[Item]) -> list[Item]:
     pairs = [item.pair for item in batch if item.pair]
     try:
-        verdicts = iter(judge.source.decide(pairs, judge.options) if pairs else [])
+        verdicts = iter(judge.compare_many(pairs) if pairs else [])
     except InputError as error:
-        # Only a server can tell that a pair is too long for it. Halving finds the pairs that it refuses.
+        # A pair may turn out too long for a server, or with its new rubric. Halving finds such pairs.
         if len(batch) > 1:
             half = len(batch) // 2
-            return _judge_batch(judge, batch[:half]) + _judge_batch(judge, batch[half:])
+            return _judge_supplied(judge, batch[:half]) + _judge_supplied(judge, batch[half:])
         judge.source.decide([SOUND_PAIR], judge.options)
         return [batch[0].refused(error)]
     return [replace(item, verdict=next(verdicts)) if item.pair else item for item in batch]
@@ -166,6 +176,7 @@ class Tally:
         self._counts["labelled"] += result.get("correct") is not None
         self._counts["correct"] += bool(result.get("correct"))
         self._counts["Labelled as ties, and not scored"] += result.get("expected") == "tie"
+        self._counts["Given a written rubric"] += "rubric" in result
         self._counts["Shortened to fit"] += result["truncated"]
         self._counts["Closed at the step cap"] += result["cap_hits"] > 0
 

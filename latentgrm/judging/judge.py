@@ -1,5 +1,6 @@
 """`LatentJudge`: one interface over Transformers, vLLM and a server."""
 
+import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
@@ -10,6 +11,7 @@ from latentgrm.data.conversation import Text, instruction_text, response_text
 from latentgrm.data.records import parse_pair, rubric_text
 from latentgrm.judging.local import LocalSource
 from latentgrm.judging.ranking import Tournament
+from latentgrm.judging.rubrics import RubricModel, RubricSupply, lacks_rubric
 from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
 
 Row = Mapping[str, Any] | Pair
@@ -29,25 +31,38 @@ class LatentJudge:
     """Compares and ranks responses. Keywords of its methods are fields of `JudgeOptions`, for that call.
 
     An instruction or a response is a string or a list of messages; a rubric, a string or a list of criteria.
+    A pair without a rubric gets one from `rubric_model`, or else from the model that the judge records.
     """
 
-    def __init__(self, source: VerdictSource, options: JudgeOptions | None = None) -> None:
+    def __init__(
+        self,
+        source: VerdictSource,
+        options: JudgeOptions | None = None,
+        rubric_model: RubricModel = None,
+        rubric_device: str | None = None,
+    ) -> None:
         self.source = source
         self.options = options or JudgeOptions()
+        self.rubrics = RubricSupply(source, rubric_model, rubric_device)
         self._origin: tuple[str, Any, dict[str, Any]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A judge that was opened by name is pickled as that name, and opened again."""
         if self._origin is None:
-            return type(self), (self.source, self.options)
+            return type(self), (self.source, self.options, self.rubrics.model)
         model, backend, kwargs = self._origin
-        return partial(type(self).from_pretrained, model, backend, **kwargs), (), {"options": self.options}
+        reopen = partial(
+            type(self).from_pretrained, model, backend, rubric_model=self.rubrics.model, **kwargs
+        )
+        return reopen, (), {"options": self.options}
 
     @classmethod
     def from_pretrained(
         cls,
         model: str | PathLike[str],
         backend: Literal["transformers", "vllm"] = "transformers",
+        *,
+        rubric_model: RubricModel = None,
         **kwargs: Any,
     ) -> "LatentJudge":
         """Open a judge's folder, its hub id or a server's URL.
@@ -58,7 +73,7 @@ class LatentJudge:
 
         names = {field.name for field in fields(JudgeOptions)} & set(kwargs)
         options = JudgeOptions(**{name: kwargs.pop(name) for name in names})
-        judge = cls(open_source(str(model), backend, kwargs), options)
+        judge = cls(open_source(str(model), backend, kwargs), options, rubric_model, kwargs.get("device"))
         judge._origin = str(model), backend, kwargs
         return judge
 
@@ -69,7 +84,26 @@ class LatentJudge:
 
     def compare_many(self, records: Iterable[Row], **options: Any) -> list[Verdict]:
         """Verdicts in input order. Every record is checked before any is judged."""
-        return self.source.decide(_parse_pairs(records), replace(self.options, **options))
+        given = _parse_pairs(records)
+        pairs = self.with_rubrics(given, **options)
+        return _show_rubrics(self.source.decide(pairs, replace(self.options, **options)), given, pairs)
+
+    def with_rubrics(self, records: Iterable[Row], **options: Any) -> list[Pair]:
+        """The pairs as they will be judged: any missing rubric is written, once for each instruction."""
+        pairs, chosen = _parse_pairs(records), replace(self.options, **options)
+        if not any(map(lacks_rubric, pairs)) or self.rubrics.open() is None:
+            return pairs
+        for index, pair in enumerate(pairs):
+            try:
+                self.rubrics.check(pair, chosen)
+            except InputError as error:
+                raise _placed(error, index, len(pairs)) from None
+        filled = []
+        for index, outcome in enumerate(self.rubrics.fill(pairs)):
+            if isinstance(outcome, InputError):
+                raise _placed(outcome, index, len(pairs))
+            filled.append(outcome)
+        return filled
 
     def replay_many(
         self, records: Iterable[Row], verdicts: Sequence[Verdict], **options: Any
@@ -77,7 +111,13 @@ class LatentJudge:
         """The verdicts again, read from the thoughts that they were saved with. Pass the same options."""
         if not isinstance(self.source, LocalSource):
             raise InputError("a server does not replay thoughts: open the judge's folder")
-        return self.source.replay(_parse_pairs(records), verdicts, replace(self.options, **options))
+        given = _parse_pairs(records)
+        pairs = [
+            replace(pair, rubric=verdict.rubric) if lacks_rubric(pair) else pair
+            for pair, verdict in zip(given, verdicts, strict=True)
+        ]
+        again = self.source.replay(pairs, verdicts, replace(self.options, **options))
+        return [replace(new, rubric=old.rubric) for new, old in zip(again, verdicts, strict=True)]
 
     def rank(
         self,
@@ -97,7 +137,10 @@ class LatentJudge:
         return (await self.acompare_many([_pair(instruction, response_a, response_b, rubric)], **options))[0]
 
     async def acompare_many(self, records: Iterable[Row], **options: Any) -> list[Verdict]:
-        return await self.source.adecide(_parse_pairs(records), replace(self.options, **options))
+        pairs = given = _parse_pairs(records)
+        if any(map(lacks_rubric, given)):
+            pairs = await asyncio.to_thread(self.with_rubrics, given, **options)
+        return _show_rubrics(await self.source.adecide(pairs, replace(self.options, **options)), given, pairs)
 
     async def arank(
         self,
@@ -109,6 +152,17 @@ class LatentJudge:
     ) -> list[float]:
         tournament = _tournament(instruction, responses, rubric, replace(self.options, **options), all_pairs)
         return tournament.scores(await self.acompare_many(tournament.pairs, **options))
+
+
+def _show_rubrics(verdicts: list[Verdict], given: list[Pair], judged: list[Pair]) -> list[Verdict]:
+    return [
+        verdict if pair.rubric == original.rubric else replace(verdict, rubric=pair.rubric)
+        for verdict, original, pair in zip(verdicts, given, judged, strict=True)
+    ]
+
+
+def _placed(error: InputError, index: int, count: int) -> InputError:
+    return InputError(f"pair {index}: {error}" if count > 1 else str(error))
 
 
 def _pair(instruction: Text, response_a: Text, response_b: Text, rubric: Rubric) -> Pair:

@@ -1,8 +1,5 @@
-import json
 import math
 import pickle
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -11,41 +8,14 @@ from latentgrm.consensus import JointConsistency
 from latentgrm.data.task import generate_records
 from latentgrm.generation import ChatJudge, RubricWriter, Sampling, SelfCertainty, open_chat_model
 from latentgrm.protocol import InputError, Pair
+from tests.chat_server import chat_server
 from tests.tiny import random_backbone
-
-
-class Handler(BaseHTTPRequestHandler):
-    """An endpoint that ignores `n`, and replies with `server.script(last message)`."""
-
-    def do_GET(self):
-        self.send({"object": "list", "data": [{"id": "tiny"}]})
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append((body, self.headers["Authorization"]))
-        reply = self.server.script(body["messages"][-1]["content"])
-        if isinstance(reply, int):
-            return self.send({"error": {"message": f"No: {self.headers['Authorization']}"}}, reply)
-        reason = "length" if reply.endswith("...") else "stop"
-        self.send({"choices": [{"message": {"content": reply}, "finish_reason": reason}]})
-
-    def send(self, value, status=200):
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(value).encode())
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def endpoint():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.script, server.url = [], str.upper, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with chat_server() as server:
         yield server
-        server.shutdown()
 
 
 def test_an_endpoint_gives_n_replies_in_order_and_never_gets_openais_key(endpoint, monkeypatch):
