@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--device", help="for Transformers: cpu, cuda, cuda:1, ...")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16", "float16"])
+    parser.set_defaults(rubric_model=None)  # An edit is to a rubric that the row gives.
     parser.epilog = (
         "An edit is given in the columns criterion (its number), paraphrase, edit and favours (A or B). "
         "With -o, the same command resumes a run that was stopped."

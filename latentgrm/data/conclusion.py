@@ -83,7 +83,8 @@ def _favoured_side(justification: str) -> Side | None:
     remarks: dict[str, list[str]] = {"A": [], "B": []}
     for side, before, remark in zip(pieces[::2], [opening, *pieces[1::2]], pieces[1::2], strict=False):
         is_conceded = re.search(r"\b(?:although|though|while|than|despite) $", before, re.IGNORECASE)
-        if is_conceded and not _FAULT.search(remark):
+        is_object = remark.startswith((",", ".", ";"))  # What follows is then about something else.
+        if is_object or (is_conceded and not _FAULT.search(remark)):
             return None
         remarks[side].append(remark)
     for side, other in (("A", "B"), ("B", "A")):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -93,10 +94,10 @@ def parse_case(row: Mapping[str, Any] | Pair | Case) -> Case:
 
 
 def _number(value: Any) -> int:
-    # A column of whole numbers with a gap in it comes out of pandas as 1.0 and 2.0.
-    if not (number := re.fullmatch(r"([0-9]{1,6})(?:\.0*)?", str(value).strip())):
-        raise InputError(f"criterion must be the number of a criterion in the rubric, not {value!r:.40}")
-    return int(number[1])
+    with suppress(ValueError):
+        if (number := float(str(value))).is_integer():  # Spreadsheets and pandas write 2 as 2.0.
+            return int(number)
+    raise InputError(f"criterion must be the number of a criterion in the rubric, not {value!r:.40}")
 
 
 def _favoured(value: Any, chosen_side: str | None) -> Side:

@@ -60,9 +60,8 @@ class ProbeSummary:
         if self._edited:
             lines += self._table()
         if self._deciding:
-            counts = [
-                f"{n}: {self._deciding[n]:,}" for n in sorted(filter(lambda n: n is not None, self._deciding))
-            ]
+            numbers = sorted(number for number in self._deciding if number is not None)
+            counts = [f"{number}: {self._deciding[number]:,}" for number in numbers]
             counts.append(f"none alone: {self._deciding[None]:,}")
             lines.append(f"Pairs by their deciding criterion: {'; '.join(counts)}.")
         return "\n".join(lines)
