@@ -1,0 +1,85 @@
+"""Which criteria of its rubric a response meets, by a chat model or by the generated task's checker."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from latentgrm.data.rubric import split_rubric
+from latentgrm.data.task import PROPERTIES, criteria_met
+from latentgrm.generation.chat import ChatModel, Sampling
+from latentgrm.generation.retrying import UnusableReplyError, ask_until_usable
+from latentgrm.interpretation.revision_prompts import read_met, scorer_prompt
+from latentgrm.protocol import InputError
+
+States = tuple[bool | None, ...]
+"""Whether each criterion is met. None where the scorer's reply could not be read."""
+Fault = InputError | ConnectionError
+
+_TASK_CRITERIA = {f"The {name} must be {value}." for name, values in PROPERTIES.items() for value in values}
+
+
+class Submission(NamedTuple):
+    """All that a scorer sees. It is never told which feedback led to the response."""
+
+    instruction: str
+    rubric: str
+    response: str
+
+
+class Scorer(Protocol):
+    @property
+    def source(self) -> str:
+        """Tells this scorer from another."""
+
+    def check(self, rubric: str) -> None:
+        """Raise `InputError` if it cannot score by this rubric."""
+
+    def score_each(self, submissions: Sequence[Submission]) -> Sequence[States | Fault]: ...
+
+
+class TaskChecker:
+    """Exact, for the generated task alone. It looks for the words that name properties, in any case."""
+
+    source = "the generated task's checker"
+
+    def check(self, rubric: str) -> None:
+        if any(item.text not in _TASK_CRITERIA for item in split_rubric(rubric)):
+            raise InputError("the rubric is not of the generated task, so it needs a chat model as `scorer`")
+
+    def score_each(self, submissions: Sequence[Submission]) -> list[States]:
+        return [
+            tuple(criteria_met(item.text, response.lower())[0] for item in split_rubric(rubric))
+            for _, rubric, response in submissions
+        ]
+
+
+class ChatScorer:
+    """One question a criterion. A reply without a verdict is asked for again, up to `attempts` in all."""
+
+    def __init__(self, chat: ChatModel, sampling: Sampling | None = None, attempts: int = 3) -> None:
+        self.chat, self.sampling, self.attempts = chat, sampling or Sampling(), attempts
+
+    @property
+    def source(self) -> str:
+        return self.chat.source
+
+    def check(self, rubric: str) -> None:
+        pass
+
+    def score_each(self, submissions: Sequence[Submission]) -> list[States | Fault]:
+        questions = [
+            [scorer_prompt(instruction, item.text, response) for item in split_rubric(rubric)]
+            for instruction, rubric, response in submissions
+        ]
+        # A response that was left as it is must keep its states, even with a scorer that is not repeatable.
+        distinct = list(dict.fromkeys(question for own in questions for question in own))
+        requests = [(question, self.sampling) for question in distinct]
+        replies = ask_until_usable(self.chat, requests, lambda _, reply: read_met(reply), self.attempts)
+        answers = dict(zip(distinct, replies, strict=True))
+        return [_states([answers[question] for question in own]) for own in questions]
+
+
+def _states(answers: Sequence[bool | Fault]) -> States | Fault:
+    for answer in answers:
+        if not isinstance(answer, bool | UnusableReplyError):
+            return answer
+    return tuple(answer if isinstance(answer, bool) else None for answer in answers)
