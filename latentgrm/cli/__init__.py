@@ -11,8 +11,13 @@ from importlib import import_module
 from latentgrm.protocol import InputError
 
 COMMANDS = {
+    "annotate": "Have a teacher write rubrics and evaluations for your pairs.",
     "train": "Train a judge through every stage of a recipe.",
     "judge": "Say which response of each pair is better.",
+    "explain": "Judge pairs, and turn each thought back into prose.",
+    "probe": "Follow a verdict along its thought, under edits to the rubric.",
+    "revise": "Measure how well a judge's feedback helps a model to mend responses.",
+    "evaluate": "Score a judge on benchmarks or on your labelled pairs.",
     "serve": "Serve a judge over HTTP, on vLLM.",
     "select": "Choose the best of each row's candidates, by consensus or with a judge.",
     "self-improve": "Train a model on preferences among its own samples.",

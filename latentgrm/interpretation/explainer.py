@@ -1,7 +1,7 @@
 """`Explainer`: a judge's verdicts, each with its thought turned back into prose."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -17,10 +17,14 @@ from latentgrm.interpretation.readout import local_source, log_odds_along
 from latentgrm.judging.identity import difference
 from latentgrm.judging.judge import LatentJudge, Row, Rubric
 from latentgrm.judging.loading import read_config
+from latentgrm.judging.options import split_options
 from latentgrm.judging.plan import RolloutRequest, single_round
+from latentgrm.judging.rubrics import RubricModel
 from latentgrm.judging.trajectories import SavedVerdict
 from latentgrm.latent import Trajectory
-from latentgrm.protocol import InputError, JudgeOptions, Thought, Verdict
+from latentgrm.protocol import InputError, JudgeOptions, Pair, Thought, Verdict
+
+Task = Pair | SavedVerdict
 
 _VLLM_MEMORY = {"gpu_memory_utilization": 0.45}
 """Two engines share the GPU."""
@@ -64,16 +68,16 @@ class Explainer:
         run: str | PathLike[str],
         interpreter: str | PathLike[str] | None = None,
         backend: Literal["transformers", "vllm"] = "transformers",
+        *,
+        rubric_model: RubricModel = None,
         **kwargs: Any,
     ) -> "Explainer":
         """Open a run's folder, or a judge and its interpreter. Keywords are those of `LatentJudge`."""
         judge_name, interpreter_name = find_models(run, interpreter)
         read_interpreter_entry(interpreter_name)
         kwargs = (_VLLM_MEMORY if backend == "vllm" else {}) | kwargs
-        judge = LatentJudge.from_pretrained(judge_name, backend, **kwargs)
-        for_judge = {field.name for field in fields(JudgeOptions)} | {"rubric_model"}
-        options = {name: value for name, value in kwargs.items() if name not in for_judge}
-        return cls(judge, Interpreter.from_pretrained(interpreter_name, backend, **options))
+        judge = LatentJudge.from_pretrained(judge_name, backend, rubric_model=rubric_model, **kwargs)
+        return cls(judge, Interpreter.from_pretrained(interpreter_name, backend, **split_options(kwargs)[1]))
 
     def explain(
         self, instruction: Text, response_a: Text, response_b: Text, rubric: Rubric = None, **options: Any
@@ -86,35 +90,59 @@ class Explainer:
         }
         return self.explain_many([row], **options)[0]
 
-    def explain_many(self, records: Iterable[Row], **options: Any) -> list[Explanation]:
-        """Judge and explain, in input order. Keywords are fields of `JudgeOptions`."""
-        return self.explain_saved(self.think(records, **options))
+    def explain_many(self, records: Iterable[Row | SavedVerdict], **options: Any) -> list[Explanation]:
+        """In input order. A pair is judged first, with `options`; a saved verdict stays as it was given."""
+        if isinstance(records, str | Mapping):
+            raise InputError("expected a list of records. Read a file with `latentgrm.data.files.read_rows`")
+        tasks: list[Task] = []
+        for index, record in enumerate(records):
+            try:
+                tasks.append(record if isinstance(record, SavedVerdict) else parse_pair(record))
+                self.check(tasks[-1], **options)
+            except InputError as error:
+                raise InputError(f"pair {index}: {error}") from None
+        explanations = []
+        for index, outcome in enumerate(self.explain_each(tasks, **options)):
+            if isinstance(outcome, InputError):
+                raise InputError(f"pair {index}: {outcome}")
+            explanations.append(outcome)
+        return explanations
 
-    def think(self, records: Iterable[Row], **options: Any) -> list[SavedVerdict]:
-        records = list(records)
-        verdicts = self.judge.compare_many(records, **options | {"trajectories": True})
-        chosen = replace(self.judge.options, **options)
-        return [
-            SavedVerdict.of(self._source.identity, parse_pair(record), verdict, chosen)
-            for record, verdict in zip(records, verdicts, strict=True)
-        ]
+    def explain_each(self, tasks: Sequence[Task], **options: Any) -> list[Explanation | InputError]:
+        """For tasks that have passed `check`. One whose rubric cannot be written gets its error."""
+        chosen = replace(self.judge.options, **options | {"trajectories": True})
+        outcomes: dict[int, Any] = dict(enumerate(tasks))
+        given = {index: task for index, task in outcomes.items() if isinstance(task, Pair)}
+        for index, filled in zip(given, self.judge.rubrics.fill(list(given.values())), strict=True):
+            try:
+                if isinstance(filled, Pair) and filled != given[index]:
+                    self._source.check(filled, chosen)  # With its new rubric, it may be too long.
+            except InputError as error:
+                filled = error
+            outcomes[index] = filled
+        pairs = {index: pair for index, pair in outcomes.items() if isinstance(pair, Pair)}
+        for index, verdict in zip(pairs, self._source.decide(list(pairs.values()), chosen), strict=True):
+            written = None if pairs[index] == given[index] else pairs[index].rubric
+            verdict = replace(verdict, rubric=written)
+            outcomes[index] = SavedVerdict.of(self._source.identity, pairs[index], verdict, chosen)
+        saved = {index: item for index, item in outcomes.items() if isinstance(item, SavedVerdict)}
+        return list((outcomes | dict(zip(saved, self._read(list(saved.values())), strict=True))).values())
 
-    def check(self, saved: SavedVerdict) -> None:
-        """Raise `InputError` unless this judge can have thought it."""
-        saved.check_judge(self._source.identity)
-        self._source.check(saved.pair, JudgeOptions(**saved.options))
-        settings, known = self._source.encoder.settings, self._vocabulary_size
-        for thought in saved.verdict.thoughts or ():
-            steps = thought.token_ids
-            if len(steps) > settings.max_steps or any(
-                len(s) != settings.top_k or max(s) >= known for s in steps
-            ):
+    def check(self, task: Task, **options: Any) -> None:
+        """Raise `InputError` if a pair is unfit, or if this judge cannot have thought a saved verdict."""
+        if isinstance(task, Pair):
+            return self.judge.rubrics.check(task, replace(self.judge.options, **options))
+        task.check_judge(self._source.identity)
+        self._source.check(task.pair, JudgeOptions(**task.options))
+        settings = self._source.encoder.settings
+        for thought in task.verdict.thoughts or ():
+            fits = all(
+                len(ids) == settings.top_k and max(ids) < self._vocabulary_size for ids in thought.token_ids
+            )
+            if not fits or len(thought.token_ids) > settings.max_steps:
                 raise InputError("the trajectories are damaged: they do not fit this judge")
 
-    def explain_saved(self, verdicts: Sequence[SavedVerdict]) -> list[Explanation]:
-        """Explain verdicts that were given earlier, on any backend. They stay as they are."""
-        for saved in verdicts:
-            self.check(saved)
+    def _read(self, verdicts: Sequence[SavedVerdict]) -> list[Explanation]:
         encoder = self._source.encoder
         pairs = [shorten(s.pair, encoder) if s.verdict.truncated else s.pair for s in verdicts]
         prompts = list(map(encoder.encode, pairs))

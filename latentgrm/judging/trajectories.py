@@ -34,6 +34,7 @@ class SavedVerdict:
     def of(cls, judge: str, pair: Pair, verdict: Verdict, options: JudgeOptions) -> "SavedVerdict":
         if verdict.thoughts is None:
             raise InputError("the verdict has no thoughts to save: judge with `trajectories=True`")
+        pair = replace(pair, rubric=verdict.rubric or pair.rubric)
         return cls(judge, judged_text(pair, options), verdict, options.protocol)
 
     @property

@@ -1,0 +1,134 @@
+"""`latentgrm explain`"""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import redirect_stdout
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from latentgrm.cli.judge import add_judge_arguments, backend_options, judge_options
+from latentgrm.cli.output import refuse_overwrite
+from latentgrm.cli.row_job import Result, RowJob, add_row_arguments, short_digest
+from latentgrm.protocol import InputError, Pair, Verdict
+
+if TYPE_CHECKING:
+    from latentgrm.interpretation.explanation import Explanation
+    from latentgrm.judging.trajectories import SavedVerdict
+
+_FLAGS = {
+    "steps_after_verdict": "Thought through only after the verdict",
+    "contradicts_verdict": "Contradicting their verdict",
+    "explanation_cut_off": "Cut off",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="RUN", help="a run's folder, or a judge's folder or hub id")
+    add_row_arguments(parser)
+    parser.add_argument("--interpreter", help="its folder or hub id (default: the one beside the judge)")
+    parser.add_argument("--html", metavar="PAGE", help="also write a page to read in a browser")
+    parser.add_argument(
+        "--html-rows", type=int, default=200, metavar="N", help="rows on the page (default: %(default)s)"
+    )
+    parser.add_argument("--print", action="store_true", help="also show each text on standard error")
+    add_judge_arguments(parser)
+    parser.epilog = f"FILE holds pairs, or the output of `judge --trajectories`. {parser.epilog}"
+
+
+def run(args: argparse.Namespace) -> None:
+    _Explaining(args).run()
+
+
+class _Explaining(RowJob["Pair | SavedVerdict"]):
+    done, window = "explained", 64
+    output_fields = (*Verdict.__annotations__, "explanation", "criteria", *_FLAGS)
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        from latentgrm.interpretation.explainer import find_models
+
+        super().__init__(args)
+        if args.html:
+            refuse_overwrite(args.html, [args.file, args.output])
+            if args.html == args.output or args.html_rows < 1:
+                raise InputError("--html needs a file of its own, and --html-rows must be at least 1")
+        self.models, self.options = find_models(args.model, args.interpreter), judge_options(args)
+        self.counts: Counter[str] = Counter()
+        self.explainer: Any = None
+        self.on_page: list[Any] = []
+
+    def parse(self, fields: Result) -> "Pair | SavedVerdict":
+        from latentgrm.data.records import parse_labelled
+        from latentgrm.judging.trajectories import SavedVerdict, is_saved_verdict
+
+        return SavedVerdict.from_row(fields) if is_saved_verdict(fields) else parse_labelled(fields)[0]
+
+    def extras(self, fields: Result) -> Result:
+        from latentgrm.judging.trajectories import COLUMN, is_saved_verdict
+
+        own = {*Verdict.__annotations__, COLUMN, "fingerprint"} if is_saved_verdict(fields) else set()
+        return super().extras({name: value for name, value in fields.items() if name not in own})
+
+    def identify(self) -> dict[str, str]:
+        from latentgrm.judging.identity import judge_identity
+
+        args, backend = self.args, backend_options(self.args)
+        options = [asdict(self.options), args.rubric_model, args.backend, backend.get("dtype", "auto")]
+        return {
+            "another judge or interpreter": short_digest(list(map(judge_identity, self.models))),
+            "other options": short_digest(options),
+        }
+
+    def load(self) -> None:
+        from latentgrm.interpretation.explainer import Explainer
+
+        args = self.args
+        options = asdict(self.options) | backend_options(args)
+        with redirect_stdout(sys.stderr):
+            self.explainer = Explainer.from_pretrained(
+                *self.models, args.backend, rubric_model=args.rubric_model, **options
+            )
+
+    def check(self, task: "Pair | SavedVerdict") -> InputError | None:
+        try:
+            self.explainer.check(task)
+        except InputError as error:
+            return error
+        return None
+
+    def answer(self, tasks: list["Pair | SavedVerdict"]) -> Iterable[Result | InputError]:
+        outcomes = self.explainer.explain_each(tasks)
+        self._keep_for_page(outcome for outcome in outcomes if not isinstance(outcome, InputError))
+        return [outcome if isinstance(outcome, InputError) else outcome.to_dict() for outcome in outcomes]
+
+    def resume(self, task: "Pair | SavedVerdict", result: Mapping[str, Any]) -> None:
+        """A result holds no thought, so the page's rows are explained again."""
+        if isinstance(task, Pair):
+            task = replace(task, rubric=result.get("rubric", task.rubric))
+        self._keep_for_page([task])
+        super().resume(task, result)
+
+    def count(self, task: "Pair | SavedVerdict", result: Mapping[str, Any]) -> None:
+        self.counts.update(["Pairs explained", *(words for flag, words in _FLAGS.items() if result[flag])])
+        if self.args.print:
+            verdict = f"Response {result['winner']} wins" if result["winner"] else "A tie"
+            print(f"\n{verdict} (p_a {result['p_a']:.3f}).\n\n{result['explanation']}\n", file=sys.stderr)
+
+    def finish(self) -> None:
+        from latentgrm.interpretation.explanation import Explanation
+
+        print(*(f"{words}: {count:,}." for words, count in self.counts.items()), file=sys.stderr)
+        if not self.on_page:
+            return
+        if self.explainer is None:
+            self.load()
+        again = iter(self.explainer.explain_many(t for t in self.on_page if not isinstance(t, Explanation)))
+        shown = [item if isinstance(item, Explanation) else next(again) for item in self.on_page]
+        self.explainer.write_page(self.args.html, shown)
+        part = "" if len(shown) == self.counts["Pairs explained"] else f", with {len(shown):,} of them"
+        print(f"The page{part}: {self.args.html}", file=sys.stderr)
+
+    def _keep_for_page(self, items: Iterable["Explanation | Pair | SavedVerdict"]) -> None:
+        if self.args.html:
+            self.on_page += list(items)[: self.args.html_rows - len(self.on_page)]
