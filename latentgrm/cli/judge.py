@@ -1,7 +1,6 @@
 """`latentgrm judge`"""
 
 import argparse
-import json
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, redirect_stdout
@@ -12,6 +11,7 @@ from latentgrm.cli.output import (
     Faults,
     add_input_arguments,
     add_output_argument,
+    key_values,
     refuse_overwrite,
 )
 from latentgrm.protocol import InputError, JudgeOptions
@@ -83,17 +83,7 @@ def judge_options(args: argparse.Namespace) -> JudgeOptions:
 
 def backend_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: value for name in ("dtype", "device") if (value := getattr(args, name))}
-    for option in args.backend_option:
-        key, equals, value = option.partition("=")
-        if not (key and equals):
-            raise InputError(f"--backend-option takes KEY=VALUE, not {option!r}")
-        try:
-            options[key.replace("-", "_")] = json.loads(
-                value.lower() if value in ("True", "False") else value
-            )
-        except ValueError:
-            options[key.replace("-", "_")] = value
-    return options
+    return options | key_values(args.backend_option)
 
 
 def load_judge(args: argparse.Namespace) -> "LatentJudge":

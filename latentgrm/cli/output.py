@@ -9,13 +9,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TextIO
 
+from latentgrm.data.writing import json_line as json_line
+from latentgrm.data.writing import open_for_writing as open_for_writing
+from latentgrm.data.writing import refuse_overwrite as refuse_overwrite
 from latentgrm.protocol import InputError
 
 Write = Callable[[Mapping[str, Any]], None]
 
 _FAULTS_SHOWN = 20
-# JSON leaves these as they are, but `str.splitlines` and some editors break lines at them.
-_LINE_SEPARATORS = {ord(char): f"\\u{ord(char):04x}" for char in "\x85\u2028\u2029"}
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,25 +35,20 @@ def add_output_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="OUT", help="write to this file, not to standard output")
 
 
-def json_line(row: Mapping[str, Any]) -> str:
-    text = json.dumps(row, ensure_ascii=False, default=str).translate(_LINE_SEPARATORS)
-    # A lone surrogate has no UTF-8 form. Python's escape for it is JSON's too.
-    return text.encode(errors="backslashreplace").decode() + "\n"
-
-
-def refuse_overwrite(output: str | PathLike[str], inputs: Iterable[str | PathLike[str] | None]) -> None:
-    for source in filter(None, inputs):
-        path = Path("/dev/stdin" if source == "-" else source).expanduser()
-        if path.is_file() and Path(output).exists() and path.samefile(output):
-            raise InputError(f"{output} is the input. Write the results to another file")
-
-
-def open_for_writing(path: Path, mode: str) -> TextIO:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open(mode, encoding="utf-8")  # type: ignore[return-value]
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+def key_values(entries: Iterable[str]) -> dict[str, Any]:
+    """The entries of `--backend-option`. A value is read as JSON if it can be."""
+    options = {}
+    for entry in entries:
+        key, equals, value = entry.partition("=")
+        if not (key and equals):
+            raise InputError(f"--backend-option takes KEY=VALUE, not {entry!r}")
+        try:
+            options[key.replace("-", "_")] = json.loads(
+                value.lower() if value in ("True", "False") else value
+            )
+        except ValueError:
+            options[key.replace("-", "_")] = value
+    return options
 
 
 def row_writer(file: TextIO) -> Write:

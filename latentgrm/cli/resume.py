@@ -3,14 +3,13 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
-
 from latentgrm.cli.output import Write, json_line, open_output
+from latentgrm.data.writing import sole_writer
 from latentgrm.protocol import InputError
 
 Fingerprint = Mapping[str, str]
@@ -51,25 +50,17 @@ class ResumableFile:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self._name = path
-        self._lock = FileLock(self._beside("lock"), blocking=False)
+        self._stack = ExitStack()
         self._lines = 0
         self._repairs: dict[int, bytes] = {}
 
     def __enter__(self) -> Self:
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise InputError(f"another run is writing {self._name}") from None
-        except OSError as error:
-            raise InputError(f"cannot write {self._name}: {error.strerror}") from None
+        self._stack.enter_context(sole_writer(self._name))
+        self._stack.callback(self._repair)
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
-            self._repair()
-        finally:
-            self._beside("lock").unlink(missing_ok=True)
-            self._lock.release()
+        self._stack.close()
 
     def finished_rows(self, fingerprints: Iterable[Fingerprint]) -> Iterator[tuple[int, dict[str, Any]]]:
         """The file's results, by index. One made from anything else raises, and the file stays as it is."""

@@ -52,23 +52,35 @@ def read_rows(
     try:
         for number, (line, value) in enumerate(_values(str(source), split, revision), 1):
             location = f"{source}, row {number}" + (f" (line {line})" if line not in (None, number) else "")
-            try:
-                if isinstance(value, InputError):
-                    raise value
-                if not isinstance(value, Mapping):
-                    raise InputError(f"expected an object with named columns, not {value!r:.60}")
+            if isinstance(value, Mapping):
                 lacking = column_map.unmatched(value)
                 unmatched = lacking if unmatched is None else unmatched & lacking
-                row = Row(column_map.apply(value), location)
-            except InputError as error:
-                row = Row({}, location, error)
-            yield row
+            yield _row(value, location, column_map)
     except (InputError, OSError, EOFError, zlib.error) as error:
         raise InputError(f"{source}: {getattr(error, 'strerror', None) or error}") from None
     if not number:
         raise InputError(f"{source} has no rows")
     if unmatched:
         raise InputError(f"{source} has no column {min(unmatched)!r}")
+
+
+def given_rows(rows: Iterable[Mapping[str, Any]], columns: Columns = None) -> Iterator[Row]:
+    """Rows in memory, such as a `Dataset`, as `read_rows` gives those of a file."""
+    if isinstance(rows, Mapping):
+        raise InputError("expected a list of rows, or one split of a dataset")
+    column_map = ColumnMap(columns)
+    return (_row(value, f"row {number}", column_map) for number, value in enumerate(rows, 1))
+
+
+def _row(value: Any, location: str, column_map: ColumnMap) -> Row:
+    try:
+        if isinstance(value, InputError):
+            raise value
+        if not isinstance(value, Mapping):
+            raise InputError(f"expected an object with named columns, not {value!r:.60}")
+        return Row(column_map.apply(value), location)
+    except InputError as error:
+        return Row({}, location, error)
 
 
 def read_records(

@@ -11,7 +11,7 @@ _SIDE = re.compile(r"(?:response|model|output|answer|assistant)?([ab])")
 _TIES = {"tie", "tied", "tiebothbad", "draw", "equal", "both", "neither"}
 _WINNER_LINE = re.compile(
     r"(?:^[ \t>#*_-]{0,16}(?:(?:final|overall) )?|(?<=[.!?] )[ *]{0,4})"
-    r"winner[ *_]{0,4}[:：][\s*_]{0,16}(?P<verdict>.*)",
+    r"winner[ *_]{0,4}[:：](?:[\s*_]{0,16}+(?!winner))?(?P<verdict>.*)",
     re.IGNORECASE | re.MULTILINE,
 )
 _CLAUSE_END = re.compile(r" - | because | wins| is | by |[.,;:(–—]")

@@ -131,6 +131,7 @@ def test_spellings_of_a_label(label):
         ("Winner: A\nWhy.\nWinner: Response A, as Response B fails", "Why.", "A"),
         ("It names the prize winner: Marie Curie.", "It names the prize winner: Marie Curie.", None),
         ('It says "1998. Winner: France".\nWinner: Response A', 'It says "1998. Winner: France".', "A"),
+        ("It ends in\nWinner:\nWinner: Response A", "It ends in\nWinner:", "A"),
         ("It lists\n- Winner: France\nWinner: Response A", "It lists\n- Winner: France", "A"),
     ],
 )

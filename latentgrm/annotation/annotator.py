@@ -1,0 +1,192 @@
+"""Ask the teacher for rubrics and traces, a window of pairs at a time, and keep what passes the filter."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+from latentgrm.annotation.options import AnnotationOptions
+from latentgrm.annotation.prompt import Evaluation, read_evaluation, trace_prompt
+from latentgrm.annotation.results import Annotations
+from latentgrm.annotation.selection import Entry, Selection
+from latentgrm.data.records import Record
+from latentgrm.generation.chat import ChatModel, RefusedError, Sampling
+from latentgrm.generation.retrying import Failure, UnusableReplyError, ask_until_usable, derived_seed
+from latentgrm.generation.rubrics import RubricWriter
+from latentgrm.protocol import InputError, Side
+
+Output = tuple[str, dict[str, Any]]
+"""A row, after the field of `Annotations` that it belongs to."""
+Order = list[Evaluation | Failure]
+
+_FIRST_WINDOW = 16
+"""Pairs. A teacher that cannot do the job shows it on these, before much is paid."""
+_PAIRS_A_SLOT = 32
+"""A window ends by waiting for its slowest request. At this size that costs little."""
+_OTHER: dict[str, Side] = {"A": "B", "B": "A"}
+
+
+class Annotator:
+    """`results` gets the counts. The rows are yielded."""
+
+    def __init__(
+        self, teacher: ChatModel, rubric_model: ChatModel, options: AnnotationOptions, results: Annotations
+    ) -> None:
+        self._teacher, self._options, self._results = teacher, options, results
+        self._writer = RubricWriter(rubric_model, attempts=options.attempts)
+        self._rubrics: dict[str, str | Failure] = {}
+        self._sources: dict[str, Any] = {}
+        self._wasted: list[UnusableReplyError] | None = []
+        """Until there is a first trace, why each pair so far came to nothing."""
+
+    def run(self, selection: Selection) -> Iterator[Output]:
+        for instruction, entry in selection.with_rubric().items():
+            self._rubrics[instruction] = entry.pair.rubric or ""
+            self._sources[instruction] = entry.extras.get("rubric_source")
+        entries, size = iter(selection.entries), _FIRST_WINDOW
+        while window := list(islice(entries, size)):
+            yield from self._annotate(window)
+            if self._wasted and len(self._wasted) >= _FIRST_WINDOW:
+                raise InputError(
+                    f"stopped: the teacher gave nothing usable for {len(self._wasted)} pairs. "
+                    f"For the last, {self._wasted[-1]}. Try a stronger model"
+                )
+            size = min(4 * size, max(_FIRST_WINDOW, _PAIRS_A_SLOT * self._teacher.batch_size))
+
+    def _annotate(self, window: list[Entry]) -> Iterator[Output]:
+        self._write_rubrics(window)
+        supplied = list(map(self._with_rubric, window))
+        wanting = [entry for entry in supplied if isinstance(entry, Entry) and entry.needs_traces]
+        evaluations = iter(self._evaluate(wanting))
+        for given, entry in zip(window, supplied, strict=True):
+            if not isinstance(entry, Entry):
+                self._note([entry])
+                yield "dropped", given.dropped(_reason(entry), f"no rubric: {entry}")
+            elif entry.needs_traces:
+                yield from self._filter(entry, next(evaluations))
+            else:
+                yield entry.part, self._as_given(entry)
+
+    def _as_given(self, entry: Entry) -> dict[str, Any]:
+        if entry.part == "train":
+            self._results.counts["kept"] += 1
+            self._wasted = None
+        if entry.own:
+            return _row(entry, replace(entry.own, pair=entry.pair), False)
+        assert entry.label
+        return _row(entry, Record(entry.pair, entry.label), False)
+
+    def _write_rubrics(self, window: list[Entry]) -> None:
+        instructions = dict.fromkeys(entry.pair.instruction.strip() for entry in window)
+        new = [text for text in instructions if isinstance(self._rubrics.get(text), ConnectionError | None)]
+        for instruction, rubric in zip(new, self._writer.write_each(new), strict=True):
+            self._rubrics[instruction] = rubric
+            if isinstance(rubric, str):
+                self._results.counts["rubrics"] += 1
+                self._results.rubric_source = self._results.rubric_source or self._writer.chat.source
+                self._sources[instruction] = self._results.rubric_source
+
+    def _with_rubric(self, entry: Entry) -> Entry | Failure:
+        if entry.pair.rubric:
+            return entry
+        if not isinstance(rubric := self._rubrics[instruction := entry.pair.instruction.strip()], str):
+            return rubric
+        extras = entry.extras | ({"rubric_source": source} if (source := self._sources[instruction]) else {})
+        return replace(entry, pair=replace(entry.pair, rubric=rubric), extras=extras)
+
+    def _evaluate(self, entries: Sequence[Entry]) -> list[tuple[Order, Order]]:
+        """For each entry, its evaluations as given and swapped."""
+        options = self._options
+        draws = [
+            Sampling(
+                temperature=float(options.temperature),
+                max_tokens=options.max_tokens,
+                seed=derived_seed(options.seed, draw),
+            )
+            for draw in range(options.traces)
+        ]
+        prompts = (trace_prompt(pair) for entry in entries for pair in (entry.pair, entry.pair.swapped()))
+        requests = [(prompt, sampling) for prompt in prompts for sampling in draws]
+
+        def read(index: int, reply: str) -> Evaluation:
+            rubric = entries[index // (2 * len(draws))].pair.rubric or ""
+            return read_evaluation(reply, rubric, options.strict_layout)
+
+        outcomes = iter(ask_until_usable(self._teacher, requests, read, options.attempts))
+        return [(list(islice(outcomes, len(draws))), list(islice(outcomes, len(draws)))) for _ in entries]
+
+    def _filter(self, entry: Entry, orders: tuple[Order, Order]) -> Iterator[Output]:
+        """A labelled pair must reach its label in both orders. Kept for one alone, the pairs of a teacher
+        that favours a position would teach the judge that position.
+        """
+        labels = (entry.label, entry.label and _OTHER[entry.label])
+        faults = [
+            [_fault(each, label) for each in order] for order, label in zip(orders, labels, strict=True)
+        ]
+        self._count(entry, orders, faults)
+        passing = [None in order for order in faults]
+        # An unanswered request may yet be answered, and its pair is then judged on all of its traces.
+        if not (all if entry.label else any)(passing) or "no_answer" in chain(*faults):
+            yield "dropped", entry.dropped(*_why_dropped(orders, faults))
+            return
+        counts = self._results.counts
+        counts.update(kept=1, unlabelled=not entry.label)
+        self._results.dropped_traces.update(filter(None, chain(*faults)))
+        for swapped, order, own_faults in zip((False, True), orders, faults, strict=True):
+            for each, fault in zip(order, own_faults, strict=True):
+                if not fault and isinstance(each, Evaluation) and each.winner != "tie":
+                    counts["unmarked"] += not each.is_marked
+                    pair = entry.pair.swapped() if swapped else entry.pair
+                    yield "train", _row(entry, Record(pair, each.winner, each.trace), swapped)
+
+    def _count(self, entry: Entry, orders: tuple[Order, Order], faults: list[list[str | None]]) -> None:
+        self._note([*chain(*orders)])
+        counts = self._results.counts
+        given, swapped = ([each.winner for each in order if isinstance(each, Evaluation)] for order in orders)
+        if entry.label:
+            counts.update(labelled_verdicts=len(given + swapped), agreeing=[*chain(*faults)].count(None))
+        if given and swapped:
+            counts.update(in_both_orders=1, consistent=_leader(given) == _OTHER.get(_leader(swapped), "tie"))
+
+    def _note(self, outcomes: Sequence[Evaluation | Failure]) -> None:
+        if any(isinstance(outcome, Evaluation) for outcome in outcomes):
+            self._wasted = None
+        elif self._wasted is not None and isinstance(outcomes[0], UnusableReplyError):
+            self._wasted.append(outcomes[0])
+
+
+def _reason(failure: Failure) -> str:
+    if isinstance(failure, UnusableReplyError):
+        return failure.kind
+    return "refused" if isinstance(failure, RefusedError) else "no_answer"
+
+
+def _fault(outcome: Evaluation | Failure, label: Side | None) -> str | None:
+    if not isinstance(outcome, Evaluation):
+        return _reason(outcome)
+    if outcome.winner == "tie":
+        return "teacher_tie"
+    return "disagrees" if label and outcome.winner != label else None
+
+
+def _why_dropped(orders: tuple[Order, Order], faults: list[list[str | None]]) -> tuple[str, str]:
+    """The commonest fault of the orders that failed, and an example of it."""
+    failed = [fault for order in faults if None not in order for fault in order]
+    reason = "no_answer" if "no_answer" in chain(*faults) else str(Counter(failed).most_common(1)[0][0])
+    place = [*chain(*faults)].index(reason)
+    example = [*chain(*orders)][place]
+    detail = example.trace if isinstance(example, Evaluation) else str(example)
+    if reason == "disagrees" and None in chain(*faults):
+        reason = "order_dependent"
+    return reason, f"With the responses swapped: {detail}" if place >= len(orders[0]) else detail
+
+
+def _leader(winners: Sequence[str]) -> str:
+    lead = winners.count("A") - winners.count("B")
+    return "A" if lead > 0 else "B" if lead else "tie"
+
+
+def _row(entry: Entry, record: Record, swapped: bool) -> dict[str, Any]:
+    labelled_by = "user" if entry.label else "teacher"
+    return entry.extras | record.to_row() | {"swapped": swapped, "labelled_by": labelled_by}

@@ -1,0 +1,80 @@
+"""`annotate`: from a file or rows to records."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from itertools import chain
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+from tqdm import tqdm
+
+from latentgrm.annotation.annotator import Annotator
+from latentgrm.annotation.files import open_outputs
+from latentgrm.annotation.options import AnnotationOptions
+from latentgrm.annotation.replies import ReplyLog, SavedChat
+from latentgrm.annotation.results import Annotations
+from latentgrm.annotation.selection import Selection, select_entries
+from latentgrm.data.columns import Columns
+from latentgrm.data.files import Source, given_rows, read_rows
+from latentgrm.generation.chat import ChatModel, open_writer_model
+
+Model = str | PathLike[str] | ChatModel
+
+
+def annotate(
+    pairs: Source | Iterable[Mapping[str, Any]],
+    teacher: Model,
+    output: Source | None = None,
+    *,
+    rubric_model: Model | None = None,
+    columns: Columns = None,
+    **options: Any,
+) -> Annotations:
+    """Rubrics and traces for a file, a hub id, or rows. `options` are fields of `AnnotationOptions`.
+
+    `teacher` is a folder, a hub id, `URL[#NAME]`, or what `open_chat_model` returns. It also writes the
+    rubrics, unless `rubric_model` does. With `output`, the results are saved, and the same call resumes.
+    """
+    chosen = AnnotationOptions(**options)
+    source = pairs if isinstance(pairs, str | PathLike) else None
+    rows = read_rows(pairs, columns) if isinstance(pairs, str | PathLike) else given_rows(pairs, columns)
+    return annotate_selection(select_entries(rows, chosen), teacher, rubric_model, chosen, output, source)
+
+
+def annotate_selection(
+    selection: Selection,
+    teacher: Any,
+    rubric_model: Any,
+    options: AnnotationOptions,
+    output: Source | None = None,
+    source: Source | None = None,
+    on_record: Callable[[Mapping[str, Any]], None] | None = None,
+) -> Annotations:
+    """`source` is the input, which is never overwritten. `on_record` gets each record to train on."""
+    results = Annotations()
+    with ExitStack() as stack:
+        parts = {entry.part for entry in selection.entries}
+        files = stack.enter_context(open_outputs(Path(output), parts, source)) if output else None
+        log = ReplyLog(files.replies if files else stack.enter_context(TemporaryFile()))
+        total = sum(selection.count_calls(options.traces))
+        progress = stack.enter_context(tqdm(total=total, unit="reply", smoothing=0.02, delay=1))
+
+        def on_reply(is_new: bool) -> None:
+            results.counts["new_replies" if is_new else "saved_replies"] += 1
+            progress.total = max(total, progress.n + 1)
+            progress.update()
+
+        chat = SavedChat(open_writer_model(teacher), log, on_reply)
+        writer = SavedChat(open_writer_model(rubric_model), log, on_reply) if rubric_model else chat
+        annotated = Annotator(chat, writer, options, results).run(selection)
+        for part, row in chain((("dropped", row) for row in selection.dropped), annotated):
+            getattr(results, part).append(row)
+            if files:
+                files.write(part, row)
+            if on_record and part == "train":
+                on_record(row)
+        if files:
+            files.finish()
+    return results

@@ -1,0 +1,92 @@
+"""Every reply is saved as it arrives, so that no finished call is paid for twice."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from io import SEEK_END
+from typing import IO
+
+from latentgrm.data.conversation import Messages
+from latentgrm.data.writing import json_line
+from latentgrm.generation.chat import ChatModel, Completion, Outcome, Request, Sampling, is_url
+from latentgrm.judging.identity import judge_identity
+
+
+class ReplyLog:
+    """JSON Lines of `request` (a digest), `text` and `finished`. Memory holds only where each line is."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._offsets: dict[str, int] = {}
+        offset, line = file.seek(0), b"\n"
+        for line in file:
+            with suppress(ValueError, KeyError, TypeError):  # A run may be killed in mid-line.
+                self._offsets[self._decode(line)[0]] = offset
+            offset += len(line)
+        if not line.endswith(b"\n"):
+            file.write(b"\n")
+
+    def get(self, key: str) -> Completion | None:
+        if key not in self._offsets:
+            return None
+        self._file.seek(self._offsets[key])
+        return self._decode(self._file.readline())[1]
+
+    def add(self, key: str, reply: Completion) -> None:
+        self._offsets[key] = self._file.seek(0, SEEK_END)
+        self._file.write(json_line({"request": key, **asdict(reply)}).encode())
+        self._file.flush()
+
+    @staticmethod
+    def _decode(line: bytes) -> tuple[str, Completion]:
+        saved = json.loads(line)
+        return saved["request"], Completion(saved["text"], saved["finished"])
+
+
+class SavedChat(ChatModel):
+    """Asks `chat` only what the log lacks. `on_reply` is told of each reply, and whether it is new."""
+
+    def __init__(self, chat: ChatModel, log: ReplyLog, on_reply: Callable[[bool], None]) -> None:
+        self._chat, self._log, self._on_reply = chat, log, on_reply
+        self.batch_size = chat.batch_size
+        self._identity: list[object] | None = None
+
+    @property
+    def source(self) -> str:
+        return self._chat.source
+
+    def generate_each(self, requests: Sequence[Request]) -> Iterator[tuple[int, Outcome]]:
+        missing: dict[str, list[int]] = defaultdict(list)
+        for index, request in enumerate(requests):
+            if saved := self._log.get(key := self._key(*request)):
+                self._on_reply(False)
+                yield index, saved
+            else:
+                missing[key].append(index)
+        keys = list(missing)
+        for place, outcome in self._chat.generate_each([requests[missing[key][0]] for key in keys]):
+            if isinstance(outcome, Completion):
+                self._log.add(keys[place], outcome)
+                for copy in range(len(missing[keys[place]])):
+                    self._on_reply(copy == 0)
+            yield from ((index, outcome) for index in missing[keys[place]])
+
+    def _generate(self, conversations: list[Messages], sampling: Sampling) -> list[list[Completion]]:
+        return self._chat.generate(conversations, sampling)
+
+    def _key(self, prompt: object, sampling: Sampling) -> str:
+        self._identity = self._identity or _identity(self._chat)
+        request = json.dumps([self._identity, prompt, asdict(sampling)], sort_keys=True, default=str)
+        return hashlib.blake2b(request.encode(), digest_size=16).hexdigest()
+
+
+def _identity(chat: ChatModel) -> list[object]:
+    """A served model is known by its name and a local one by its files, so that either may move."""
+    if is_url(chat.source):
+        return [chat.source.partition("#")[2], getattr(chat, "extra_body", None)]
+    if hasattr(chat, "template_options"):
+        return [judge_identity(chat.source), chat.template_options]
+    return [chat.source]

@@ -1,0 +1,61 @@
+"""What an annotation gave, and its report."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from latentgrm.annotation.selection import REASONS
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass(repr=False)
+class Annotations:
+    """`print` gives the report. Records have OpenRubrics' columns, after the input's own."""
+
+    train: Rows = field(default_factory=list)
+    validation: Rows = field(default_factory=list)
+    test: Rows = field(default_factory=list)
+    dropped: Rows = field(default_factory=list)
+    """A row for each pair, with `row`, `reason` and `detail`."""
+    dropped_traces: Counter[str] = field(default_factory=Counter)
+    """By reason, those of the pairs that were kept."""
+    rubric_source: str | None = None
+    """The model that wrote rubrics, if any was missing: the recipe's `judge.rubric_source`."""
+    counts: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def reasons(self) -> Counter[str]:
+        return Counter(row["reason"] for row in self.dropped)
+
+    def __str__(self) -> str:
+        counts = self.counts
+        table = [
+            (counts["kept"], f"pairs to train on, in {len(self.train):,} records"),
+            (len(self.validation), "pairs set aside for validation"),
+            (len(self.test), "pairs set aside for testing"),
+            *(
+                (count, f"pairs dropped, {name}: {REASONS[name]}")
+                for name, count in self.reasons.most_common()
+            ),
+            *(
+                (count, f"traces of kept pairs dropped, {name}: {REASONS[name]}")
+                for name, count in self.dropped_traces.most_common()
+            ),
+            (counts["unlabelled"], "of the pairs to train on have no label, and keep the teacher's verdicts"),
+            (counts["unmarked"], "of the records leave a criterion without a mark"),
+            (counts["rubrics"], "rubrics written"),
+            (counts["new_replies"], "replies from the teacher"),
+            (counts["saved_replies"], "replies reused"),
+        ]
+        lines = [f"{count:>9,}  {text}" for count, text in table if count]
+        if total := counts["labelled_verdicts"]:
+            lines.append(
+                f"The teacher agreed with the label in {counts['agreeing'] / total:.1%} of {total:,} traces."
+            )
+        if total := counts["in_both_orders"]:
+            share = counts["consistent"] / total
+            lines.append(f"It gave the same verdict in both orders for {share:.1%} of {total:,} pairs.")
+        return "\n".join(lines)
+
+    __repr__ = __str__

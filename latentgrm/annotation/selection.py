@@ -1,0 +1,131 @@
+"""Before any call: which rows can be annotated, and which are set aside for validation and testing."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+from latentgrm.annotation.options import AnnotationOptions
+from latentgrm.data.files import Row
+from latentgrm.data.labels import TieError, split_verdict
+from latentgrm.data.prompt import answer_of
+from latentgrm.data.records import Record, parse_labelled, parse_record, passed_through
+from latentgrm.data.split import instruction_hash, split_by_instruction
+from latentgrm.protocol import InputError, Pair, Side
+
+Part = Literal["train", "validation", "test"]
+
+REASONS = {
+    "bad_row": "could not be read",
+    "tie": "labelled as a tie",
+    "identical": "both responses are the same",
+    "too_long": "longer than max_characters",
+    "held_out_instruction": "unlabelled, and its instruction is held out",
+    "disagrees": "the teacher chose against the label",
+    "order_dependent": "the teacher reached the label in one order only",
+    "teacher_tie": "the teacher called a tie",
+    "empty": "the teacher's replies were empty",
+    "cut_off": "the teacher's replies were cut off",
+    "unreadable": "the teacher's replies could not be read",
+    "refused": "the teacher refused the request",
+    "no_answer": "the teacher did not answer",
+}
+_OUTPUT_FIELDS = {"swapped", "labelled_by", "row", "reason", "detail"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    location: str
+    extras: dict[str, Any]
+    pair: Pair
+    label: Side | None
+    """The user's."""
+    own: Record | None = None
+    """The trace that the row came with, and its verdict."""
+    part: Part = "train"
+
+    @property
+    def needs_traces(self) -> bool:
+        return self.part == "train" and self.own is None
+
+    def dropped(self, reason: str, detail: object = None) -> dict[str, Any]:
+        return _dropped(
+            self.location, reason, detail, self.extras | asdict(self.pair) | {"winner": self.label}
+        )
+
+
+@dataclass
+class Selection:
+    entries: list[Entry] = field(default_factory=list)
+    dropped: list[dict[str, Any]] = field(default_factory=list)
+
+    def with_rubric(self) -> dict[str, Entry]:
+        """By instruction, the first entry that came with a rubric. Others of that instruction share it."""
+        return {
+            entry.pair.instruction.strip(): entry for entry in reversed(self.entries) if entry.pair.rubric
+        }
+
+    def count_calls(self, traces: int) -> tuple[int, int]:
+        """The rubrics and the traces to write, if every first reply can be used."""
+        lacking = {entry.pair.instruction.strip() for entry in self.entries} - self.with_rubric().keys()
+        return len(lacking), 2 * traces * sum(entry.needs_traces for entry in self.entries)
+
+
+def select_entries(rows: Iterable[Row], options: AnnotationOptions) -> Selection:
+    """Held-out pairs are chosen by instruction alone, whatever a teacher would make of them."""
+    selection, usable = Selection(), []
+    for row in rows:
+        extras = passed_through(row.fields, _OUTPUT_FIELDS)
+        if isinstance(parsed := row.parse(_parse), InputError):
+            reason = "tie" if isinstance(parsed, TieError) else "bad_row"
+            selection.dropped.append(_dropped(row.location, reason, parsed, extras))
+            continue
+        entry = Entry(row.location, extras, *parsed)
+        pair = entry.pair
+        answers = [answer_of(pair.response_a), answer_of(pair.response_b)]
+        if answers[0] == answers[1]:
+            selection.dropped.append(entry.dropped("identical"))
+        elif (
+            length := sum(map(len, [pair.instruction, pair.rubric or "", *answers]))
+        ) > options.max_characters:
+            selection.dropped.append(entry.dropped("too_long", f"{length:,} characters"))
+        else:
+            usable.append(entry)
+    parts = _held_out([entry for entry in usable if entry.label], options)
+    for entry in usable:
+        part = parts.get(instruction_hash(entry.pair.instruction), "train")
+        disagrees = entry.own and entry.label and entry.own.winner != entry.label
+        if part != "train" and not entry.label:
+            selection.dropped.append(entry.dropped("held_out_instruction"))
+        elif part == "train" and entry.own and disagrees:
+            selection.dropped.append(entry.dropped("disagrees", entry.own.trace))
+        else:
+            selection.entries.append(replace(entry, part=part, own=None if disagrees else entry.own))
+    return selection
+
+
+def _parse(fields: Mapping[str, Any]) -> tuple[Pair, Side | None, Record | None]:
+    pair, label = parse_labelled(fields)
+    if label == "tie":
+        raise TieError(REASONS["tie"])
+    trace = fields.get("judge")
+    if trace != trace or not str(trace or "").strip():
+        return pair, label, None
+    # A trace against the label is for the filter to drop: its pair may yet be held out.
+    own = parse_record({**fields, "winner": split_verdict(str(trace))[1] or label})
+    return pair, label, own if own.trace else None
+
+
+def _held_out(labelled: list[Entry], options: AnnotationOptions) -> dict[float, Part]:
+    parts: dict[float, Part] = {}
+    fractions: dict[Part, float] = {
+        "test": options.test_fraction,
+        "validation": options.validation_fraction / (1 - options.test_fraction),
+    }
+    for part, fraction in fractions.items():
+        labelled, held = split_by_instruction(labelled, fraction, max_validation=options.max_held_out)
+        parts |= {instruction_hash(entry.pair.instruction): part for entry in held}
+    return parts
+
+
+def _dropped(location: str, reason: str, detail: object, fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {"row": location, "reason": reason, "detail": str(detail or REASONS[reason]), **fields}

@@ -1,0 +1,144 @@
+"""`latentgrm annotate`"""
+
+import argparse
+import shlex
+import sys
+from contextlib import redirect_stdout
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from latentgrm.annotation.options import AnnotationOptions
+from latentgrm.cli.output import Faults, add_input_arguments, add_output_argument, key_values, row_writer
+from latentgrm.protocol import InputError
+
+if TYPE_CHECKING:
+    from latentgrm.annotation.results import Annotations
+
+_NUMBERS = {
+    "traces": "for each pair, in each order",
+    "temperature": "of the traces",
+    "max_tokens": "of a trace; doubled after a reply that is cut off",
+    "attempts": "the most replies that are paid for, to get a usable one",
+    "seed": "of the traces' sampling",
+    "validation_fraction": "of the labelled pairs, set aside unfiltered; needs -o",
+    "test_fraction": "likewise",
+    "max_held_out": "the most pairs in each of the two",
+    "max_characters": "a longer pair is dropped before any call",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input_arguments(parser)
+    add_output_argument(parser)
+    parser.add_argument(
+        "--teacher", required=True, metavar="MODEL", help="a folder, a hub id, or an endpoint's URL[#NAME]"
+    )
+    parser.add_argument("--rubric-model", metavar="MODEL", help="writes the rubrics in the teacher's place")
+    for name, meaning in _NUMBERS.items():
+        default = getattr(AnnotationOptions, name)
+        parser.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=type(default),
+            metavar="N",
+            help=f"{meaning} (default: {default})",
+        )
+    parser.add_argument(
+        "--strict-layout", action="store_true", help="keep only traces that mark every criterion"
+    )
+    parser.add_argument("--strict", action="store_true", help="annotate nothing if any row is bad")
+    parser.add_argument("--dry-run", action="store_true", help="count the calls, and make none")
+    teacher = parser.add_argument_group("teacher")
+    teacher.add_argument(
+        "--concurrency", type=int, metavar="N", help="an endpoint's requests at once (default: 16)"
+    )
+    teacher.add_argument("--timeout", type=float, metavar="SECONDS", help="of one request (default: 600)")
+    teacher.add_argument("--retries", type=int, metavar="N", help="of a request that fails (default: 5)")
+    teacher.add_argument("--backend", choices=["transformers", "vllm"], default="transformers")
+    teacher.add_argument(
+        "--backend-option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="passed to the teacher's backend, as in tensor_parallel_size=2; may be repeated",
+    )
+    parser.epilog = (
+        "An endpoint's key is read from LATENTGRM_CHAT_API_KEY. With -o, every reply is saved, and the same "
+        "command resumes a run that was stopped."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from latentgrm.annotation.job import annotate_selection
+    from latentgrm.annotation.selection import select_entries
+    from latentgrm.data.files import read_rows
+
+    output = None if args.output == "-" else args.output
+    options, faults = _options(args, output), Faults()
+    selection = select_entries(read_rows(args.file, args.columns, args.split, args.revision), options)
+    total = len(selection.entries) + len(selection.dropped)
+    for row in selection.dropped:
+        if row["reason"] == "bad_row":
+            faults.add(row["row"], row["detail"])
+    if args.strict or faults.count == total:
+        faults.raise_if_any(total, "Nothing was annotated.")
+    rubrics, traces = selection.count_calls(options.traces)
+    _say(f"{len(selection.entries):,} of {total:,} pairs need {rubrics:,} rubrics and {traces:,} traces.")
+    if not output:
+        _say("Without -o, no reply is saved and no pair is set aside for validation.")
+    if args.dry_run:
+        faults.raise_if_any(total, "The other rows would be annotated.")
+        return
+    write = None if output else row_writer(sys.stdout)
+    teacher = _open(args.teacher, args, args.backend, key_values(args.backend_option))
+    writer = _open(args.rubric_model, args, "transformers", {}) if args.rubric_model else None
+    with redirect_stdout(sys.stderr):  # Standard output is for results, whatever a backend logs.
+        results = annotate_selection(selection, teacher, writer, options, output, args.file, write)
+    _say(str(results))
+    _conclude(results, output)
+    faults.raise_if_any(total, "Every other row is annotated.")
+
+
+def _options(args: argparse.Namespace, output: str | None) -> AnnotationOptions:
+    names = (field.name for field in fields(AnnotationOptions))
+    given = {name: value for name in names if (value := getattr(args, name)) is not None}
+    if not output and (args.validation_fraction or args.test_fraction):
+        raise InputError("held-out pairs are written beside the records, so they need -o")
+    return AnnotationOptions(**(given if output else given | {"validation_fraction": 0.0}))
+
+
+def _open(model: str, args: argparse.Namespace, backend: str, options: dict[str, Any]) -> Any:
+    from latentgrm.generation.chat import is_url, open_writer_model
+
+    limits = {"max_concurrency": args.concurrency, "timeout": args.timeout, "retries": args.retries}
+    if is_url(model):
+        options = {name: value for name, value in limits.items() if value is not None} | options
+    try:
+        return open_writer_model(model, backend=backend, **options)
+    except TypeError as error:
+        raise InputError(f"--backend-option: {error}") from None
+
+
+def _conclude(results: "Annotations", output: str | None) -> None:
+    from latentgrm.annotation.files import part_path
+
+    if output and results.dropped:
+        _say(f"The dropped pairs are in {part_path(Path(output), 'dropped')}.")
+    if unanswered := [row for row in results.dropped if row["reason"] == "no_answer"]:
+        raise ConnectionError(
+            f"the teacher did not answer for {len(unanswered):,} pairs ({unanswered[0]['detail']}). "
+            "With -o, the same command asks for those alone"
+        )
+    if not results.train:
+        last = "".join(f" The last: {row['row']}: {row['detail']:.300}" for row in results.dropped[-1:])
+        raise InputError(f"no pair is left to train on.{last}")
+    if output:
+        flags = []
+        for part in ("train", "validation", "test"):
+            flags += [f"--data.{part}", str(part_path(Path(output), part))] if getattr(results, part) else []
+        flags += ["--judge.rubric_source", results.rubric_source] if results.rubric_source else []
+        _say(f"Next: latentgrm train RECIPE {shlex.join(flags)}")
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
