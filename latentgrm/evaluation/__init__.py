@@ -1,1 +1,9 @@
-"""Scores with intervals, and the controls that they are read against."""
+"""Benchmarks, scores with intervals, and the baselines and controls that they are read against."""
+
+from latentgrm.evaluation.benchmarks import load_benchmarks
+from latentgrm.evaluation.bootstrap import Estimate
+from latentgrm.evaluation.evaluating import evaluate
+from latentgrm.evaluation.metrics import Result
+from latentgrm.evaluation.prompted import prompted_judge
+
+__all__ = ["Estimate", "Result", "evaluate", "load_benchmarks", "prompted_judge"]

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from latentgrm.data.records import Record
 from latentgrm.protocol import Pair, Verdict
@@ -25,6 +26,11 @@ class Score:
     pairs_per_second: float
 
 
+def credit(p_better: float) -> float:
+    """What a verdict earns, from its probability for the better response. A tie is a coin toss."""
+    return 0.5 if p_better == 0.5 else float(p_better > 0.5)
+
+
 def wilson_interval(share: float, count: int) -> tuple[float, float]:
     spread = _Z_95**2 / count
     centre = (share + spread / 2) / (1 + spread)
@@ -39,15 +45,15 @@ def score(decide: Callable[[Sequence[Pair]], list[Verdict]], records: Sequence[R
     start = time.perf_counter()
     verdicts = decide(pairs)
     seconds = time.perf_counter() - start
-    credit = sum(
-        0.5 if verdict.winner is None else verdict.winner == record.winner
+    accuracy = fmean(
+        credit(verdict.p_a if record.winner == "A" else 1 - verdict.p_a)
         for verdict, record in zip(verdicts, records, strict=True)
     )
     steps = sum(verdict.latent_steps for verdict in verdicts)
     return Score(
         pairs=len(pairs),
-        accuracy=credit / len(pairs),
-        interval=wilson_interval(credit / len(pairs), len(pairs)),
+        accuracy=accuracy,
+        interval=wilson_interval(accuracy, len(pairs)),
         steps_per_rollout=steps / max(1, sum(verdict.rollouts for verdict in verdicts)),
         steps_per_pair=steps / len(pairs),
         cap_hits=sum(verdict.cap_hits for verdict in verdicts),

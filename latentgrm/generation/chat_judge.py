@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from latentgrm.data.prompt import answer_of, heading_quoter
-from latentgrm.generation.chat import ChatModel, Sampling, open_chat_model
+from latentgrm.generation.chat import ChatModel, Sampling, as_messages, open_chat_model
 from latentgrm.protocol import Pair, Verdict
 
 logger = logging.getLogger(__name__)
@@ -44,31 +44,25 @@ class ChatJudge:
 
     def compare_many(self, pairs: Sequence[Pair]) -> list[Verdict]:
         """`p_a` is A's share of the verdicts in both orders, so a preference for a position cancels."""
-        prompts = [
-            _message(
-                _COMPARE,
-                {
-                    "Instruction": shown.instruction,
-                    "Rubric": shown.rubric,
-                    "Response A": shown.response_a,
-                    "Response B": shown.response_b,
-                },
-                _COMPARE_REPLY,
-            )
-            for pair in pairs
-            for shown in (pair, pair.swapped())
-        ]
+        return [self.pooled(*shares) for shares in self.compare_in_each_order(pairs)]
+
+    def compare_in_each_order(self, pairs: Sequence[Pair]) -> list[tuple[float, float]]:
+        """A's share of the verdicts when it is shown first, and when it is shown second."""
+        prompts = [comparison_message(shown) for pair in pairs for shown in (pair, pair.swapped())]
         firsts = [
             fmean([{"A": 1, "B": 0}.get(winner, 0.5) for winner in winners] or [0.5])
             for winners in self._ask(prompts, _WINNER)
         ]
-        shares = (
-            0.5 + (given - swapped) / 2 for given, swapped in zip(firsts[::2], firsts[1::2], strict=True)
-        )
-        rollouts = 2 * self.sampling.n
-        return [
-            Verdict(None if p_a == 0.5 else "A" if p_a > 0.5 else "B", p_a, rollouts, 0) for p_a in shares
-        ]
+        return [(given, 1 - swapped) for given, swapped in zip(firsts[::2], firsts[1::2], strict=True)]
+
+    def check(self, pair: Pair) -> None:
+        """Raise `InputError` if the pair is known to be too long for the model."""
+        for shown in (pair, pair.swapped()):
+            self.chat._check(as_messages(comparison_message(shown)), self.sampling)
+
+    def pooled(self, first: float, second: float) -> Verdict:
+        p_a = (first + second) / 2
+        return Verdict(None if p_a == 0.5 else "A" if p_a > 0.5 else "B", p_a, 2 * self.sampling.n, 0)
 
     def _ask(self, prompts: list[str], verdict: re.Pattern[str]) -> list[list[str]]:
         """For each prompt, the last verdict of each reply that has one."""
@@ -87,6 +81,17 @@ class ChatJudge:
                 len(prompts),
             )
         return verdicts
+
+
+def comparison_message(pair: Pair, reply: str = _COMPARE_REPLY) -> str:
+    """The request to compare. `reply` says how to answer."""
+    fields = {
+        "Instruction": pair.instruction,
+        "Rubric": pair.rubric,
+        "Response A": pair.response_a,
+        "Response B": pair.response_b,
+    }
+    return _message(_COMPARE, fields, reply)
 
 
 def _message(task: str, fields: dict[str, str | None], reply: str) -> str:

@@ -1,0 +1,95 @@
+"""`latentgrm evaluate`"""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+
+from latentgrm.cli.judge import add_judge_arguments
+from latentgrm.cli.output import add_output_argument, open_output
+from latentgrm.protocol import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a judge's folder, hub id or URL; a chat model's folder or hub id; chat:MODEL or "
+        "chat:URL[#NAME] for one that writes its reasons; or the verdicts folder of an earlier run",
+    )
+    parser.add_argument("--against", metavar="MODEL", help="compare with this one, on the same pairs")
+    data = parser.add_argument_group("data")
+    data.add_argument(
+        "--benchmark",
+        action="append",
+        metavar="NAME[=FILE]",
+        help="paper (its eight domains), rewardbench, rewardbench2, ppe-ifeval, ifbench, rm-bench, "
+        "helpsteer3 or llmbar; may be repeated",
+    )
+    data.add_argument("--data", metavar="FILE", help="a local copy of the benchmark or, alone, your pairs")
+    data.add_argument(
+        "--rubrics", metavar="FILE", help="rows of instruction and rubric, or a verdicts folder"
+    )
+    data.add_argument("--limit", type=int, metavar="N", help="only N prompts of each benchmark")
+    data.add_argument("--columns", metavar="OURS=YOURS,...", help="the columns and labels of your pairs")
+    data.add_argument("--split", help="the split of your hub dataset")
+    data.add_argument("--revision", help="the revision of a hub dataset, in place of the pinned one")
+    add_output_argument(parser)
+    parser.add_argument("--plot", metavar="FILE", help="also draw the results: .png, .svg or .pdf")
+    parser.add_argument(
+        "--verdicts",
+        metavar="DIR",
+        help="where each pair's verdicts are kept (default with -o: OUT.verdicts)",
+    )
+    parser.add_argument("--window", type=int, metavar="N", help="pairs judged between two writes")
+    parser.add_argument(
+        "--reply-tokens",
+        type=int,
+        default=2048,
+        metavar="N",
+        help="the most that a chat:MODEL may write (default: %(default)s)",
+    )
+    add_judge_arguments(parser)
+    parser.epilog = "With -o or --verdicts, the same command resumes a run that was stopped."
+
+
+def run(args: argparse.Namespace) -> None:
+    from latentgrm.cli.evaluate_runs import open_run
+    from latentgrm.evaluation.benchmarks import OWN, load_benchmarks
+    from latentgrm.evaluation.metrics import summarise
+    from latentgrm.evaluation.plot import check_plot_path, plot_results
+    from latentgrm.evaluation.table import print_results
+
+    if args.window is not None and args.window < 1:
+        raise InputError(f"--window must be at least 1, not {args.window}")
+    if args.plot:
+        check_plot_path(args.plot)
+    names = args.benchmark or [OWN]
+    reading = {name: getattr(args, name) for name in ("rubrics", "limit", "columns", "split", "revision")}
+    benchmarks = load_benchmarks(names, args.data, **reading)
+    folder = _verdicts_folder(args)
+    # Both are opened before either runs, so that a mistake in the second costs no time.
+    ours = open_run(args.model, benchmarks, folder, args)
+    theirs = args.against and open_run(args.against, benchmarks, folder and folder / "against", args)
+    if args.backend == "vllm" and theirs and ours.loads_weights and theirs.loads_weights:
+        raise InputError(
+            "vLLM takes the whole GPU for one judge. Evaluate the other first, with -o, and give its "
+            "verdicts folder to --against"
+        )
+    inputs = [args.data, args.rubrics, *(name.partition("=")[2] for name in names)]
+    with open_output(args.output, *inputs) as write:
+        results = summarise(benchmarks, ours.complete(), theirs.complete() if theirs else None)
+        for result in results:
+            write(asdict(result))
+    print_results(results)
+    if args.plot:
+        plot_results(results, args.plot)
+
+
+def _verdicts_folder(args: argparse.Namespace) -> Path | None:
+    if args.verdicts:
+        return Path(args.verdicts)
+    output = Path(args.output or "-")
+    is_stream = (
+        str(output) == "-" or output.parts[1:2] == ("dev",) or (output.exists() and not output.is_file())
+    )
+    return None if is_stream else output.with_name(f"{output.stem}.verdicts")

@@ -1,0 +1,258 @@
+"""The benchmarks by name, and their pairs from the hub or from a local copy."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from os import PathLike
+from pathlib import Path
+
+from latentgrm.data.columns import Columns
+from latentgrm.data.conversation import instruction_text
+from latentgrm.data.files import Row, Source, given_rows, read_rows
+from latentgrm.data.labels import TieError
+from latentgrm.data.records import rubric_text
+from latentgrm.evaluation import schemas
+from latentgrm.judging.jobs import short_digest
+from latentgrm.protocol import InputError, Pair
+
+Data = Source | Sequence[schemas.Fields]
+"""A file, a hub id, or the rows themselves."""
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repository: str
+    revision: str
+    path: str
+
+    def download(self) -> str:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return hf_hub_download(self.repository, self.path, repo_type="dataset", revision=self.revision)
+        except Exception as error:  # The hub's client and its HTTP library share no base class.
+            raise InputError(
+                f"cannot download {self.path} of {self.repository}. Give a local copy with --data. ({error})"
+            ) from None
+
+
+@dataclass(frozen=True)
+class Domain:
+    reader: schemas.Reader
+    source: HubFile | None = None
+    published_pairs: int | None = None
+    all_of_a_row: bool = False
+    """Whether a row scores only if all of its comparisons are won."""
+
+
+_REWARDBENCH = HubFile(
+    "allenai/reward-bench", "168d848cdbbea9764fae4a544dc9ca1e6cca4931", "data/filtered-00000-of-00001.parquet"
+)
+_REWARDBENCH2 = HubFile(
+    "allenai/reward-bench-2", "7ff08853b0d5686e79b13fda8677024f566a104a", "data/test-00000-of-00001.parquet"
+)
+_PPE = HubFile(
+    "lmarena-ai/PPE-IFEval-Best-of-K",
+    "a4f7fae2443d96529dee6b65863a816a051b3a4d",
+    "data/train-00000-of-00001.parquet",
+)
+_IFBENCH = HubFile("THU-KEG/IFBench", "6fa6f03960d0e5eab9e5c8549a355a1ade70291e", "IFBench.json")
+_RM_BENCH = HubFile("THU-KEG/RM-Bench", "5e094adbde982855284918147e84a169f7282a2a", "total_dataset.json")
+_HELPSTEER3 = HubFile(
+    "nvidia/HelpSteer3", "f6d145777bcbde96137596340fab89793acd1031", "preference/validation.jsonl.gz"
+)
+
+_CHAT = ("alpacaeval-easy", "alpacaeval-length", "alpacaeval-hard", "mt-bench-easy", "mt-bench-med")
+_LLMBAR_FOLDERS = {
+    "Natural": "llmbar-natural",
+    **{name: f"llmbar-adver-{name}" for name in ("GPTInst", "GPTOut")},
+    **{name: f"llmbar-adver-{name.lower()}" for name in ("Neighbor", "Manual")},
+}
+_LLMBAR = tuple(_LLMBAR_FOLDERS.values())
+
+PAPER = {
+    "rewardbench-chat": Domain(partial(schemas.rewardbench, subsets=_CHAT), _REWARDBENCH, 358),
+    "rewardbench-chat-hard": Domain(
+        partial(schemas.rewardbench, subsets=("mt-bench-hard", *_LLMBAR)), _REWARDBENCH, 456
+    ),
+    "rewardbench2-precise-if": Domain(
+        partial(schemas.rewardbench2, subset="Precise IF"), _REWARDBENCH2, 480, all_of_a_row=True
+    ),
+    "rewardbench2-focus": Domain(
+        partial(schemas.rewardbench2, subset="Focus"), _REWARDBENCH2, 1485, all_of_a_row=True
+    ),
+    "ppe-ifeval": Domain(schemas.ppe, _PPE, 2560),
+    "ifbench": Domain(schemas.ifbench, _IFBENCH, 444),
+    # Every prompt has three pairs of each difficulty, so their mean is the mean of the three accuracies.
+    "rm-bench-chat": Domain(schemas.rm_bench_chat, _RM_BENCH, 1161),
+    "helpsteer3": Domain(schemas.helpsteer3, _HELPSTEER3, 1917),
+}
+OWN = "pairs"
+RUBRICS_SUFFIX = ".rubrics.jsonl"
+DOMAINS = {
+    **PAPER,
+    "llmbar": Domain(partial(schemas.llmbar, subsets=_LLMBAR), _REWARDBENCH, 419),
+    OWN: Domain(schemas.own_pairs),
+}
+GROUPS = {
+    "paper": list(PAPER),
+    "rewardbench": ["rewardbench-chat", "rewardbench-chat-hard"],
+    "rewardbench2": ["rewardbench2-precise-if", "rewardbench2-focus"],
+    "rm-bench": ["rm-bench-chat"],
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    pair: Pair
+    """Response A is the better one."""
+    row: int
+    """Which of the source's rows it comes from, counted from 1."""
+    location: str
+    subset: str = ""
+    id: object = None
+
+    @property
+    def key(self) -> str:
+        """A digest of what is compared, whatever the rubric."""
+        return short_digest([self.pair.instruction, self.pair.response_a, self.pair.response_b])
+
+    def with_rubric(self, rubric: str) -> "Case":
+        return replace(self, pair=replace(self.pair, rubric=rubric))
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    cases: tuple[Case, ...]
+    left_out: int = 0
+    """Rows without a better response, which no judge is scored on."""
+
+    @property
+    def domain(self) -> Domain:
+        return DOMAINS[self.name]
+
+    def limited(self, prompts: int) -> "Benchmark":
+        """The cases of so many prompts, spread evenly over the source."""
+        if prompts < 1:
+            raise InputError(f"the limit must be at least 1, not {prompts}")
+        every = list(dict.fromkeys(case.pair.instruction for case in self.cases))
+        count = min(prompts, len(every))
+        kept = {every[place * len(every) // count] for place in range(count)}
+        return replace(self, cases=tuple(case for case in self.cases if case.pair.instruction in kept))
+
+    def with_rubrics(self, rubrics: Mapping[str, str]) -> "Benchmark":
+        """`rubrics` are by instruction, and replace any in the data. None may be missing."""
+        cases = []
+        for case in self.cases:
+            if (rubric := rubrics.get(case.pair.instruction.strip()) or case.pair.rubric) is None:
+                raise InputError(f"{case.location}: no rubric is given for {case.pair.instruction!r:.80}")
+            cases.append(case.with_rubric(rubric))
+        return replace(self, cases=tuple(cases))
+
+
+def load_benchmarks(
+    names: str | Sequence[str] = OWN,
+    data: Data | None = None,
+    *,
+    rubrics: Source | None = None,
+    limit: int | None = None,
+    columns: Columns = None,
+    split: str | None = None,
+    revision: str | None = None,
+) -> list[Benchmark]:
+    """Each name is a domain or a group, alone or as `NAME=FILE`. `data` is the file for those without one.
+
+    `columns`, `split` and `revision` say how to read a file or a hub id that is given.
+    """
+    sources: dict[str, Data | None] = {}
+    for name, _, path in (entry.partition("=") for entry in ([names] if isinstance(names, str) else names)):
+        if name not in DOMAINS and name not in GROUPS:
+            raise InputError(f"no benchmark {name!r}; choose from {', '.join([*GROUPS, *DOMAINS])}")
+        for member in GROUPS.get(name, [name]):
+            if path and sources.get(member) not in (None, data, path):
+                raise InputError(f"{member} is given two files")
+            sources[member] = path or sources.get(member, data)
+    benchmarks = [_load(name, source, columns, split, revision) for name, source in sources.items()]
+    if limit is not None:
+        benchmarks = [benchmark.limited(limit) for benchmark in benchmarks]
+    if rubrics is not None:
+        by_instruction = read_rubrics(rubrics)
+        benchmarks = [benchmark.with_rubrics(by_instruction) for benchmark in benchmarks]
+    return benchmarks
+
+
+def read_rubrics(source: Source) -> dict[str, str]:
+    """Rubrics by instruction, from rows that hold `instruction` (or `prompt`) and `rubric`.
+
+    The source may be the verdicts folder of a run that wrote them.
+    """
+    saved: list[Source] = [*sorted(Path(source).glob(f"*{RUBRICS_SUFFIX}"))]
+    rubrics: dict[str, str] = {}
+
+    def add(fields: schemas.Fields) -> None:
+        instruction, rubric = fields.get("instruction", fields.get("prompt")), _rubric_of(fields)
+        if instruction is None or rubric is None:
+            raise InputError("a row of rubrics needs `instruction` and `rubric`")
+        if rubrics.setdefault(instruction_text(instruction).strip(), rubric) != rubric:
+            raise InputError("an earlier row gives this instruction another rubric")
+
+    for row in chain.from_iterable(map(read_rows, saved or [source])):
+        if error := row.parse(add):
+            raise InputError(f"{row.location}: {error}")
+    return rubrics
+
+
+def _load(
+    name: str, data: Data | None, columns: Columns, split: str | None, revision: str | None
+) -> Benchmark:
+    domain = DOMAINS[name]
+    if domain.source and (data is None or (isinstance(data, str) and data == domain.source.repository)):
+        data, columns = replace(domain.source, revision=revision or domain.source.revision).download(), None
+    if data is None:
+        raise InputError("name a benchmark with --benchmark, or your own labelled pairs with --data")
+
+    def comparisons_of(fields: schemas.Fields) -> list[schemas.Comparison]:
+        rubric = _rubric_of(fields)
+        return [each._replace(pair=replace(each.pair, rubric=rubric)) for each in domain.reader(fields)]
+
+    cases, left_out, number = [], 0, 0
+    for rows, folder_subset in _parts(name, data, columns, split, revision):
+        for row in rows:
+            number += 1
+            comparisons = row.parse(comparisons_of)
+            if isinstance(comparisons, TieError):
+                left_out += 1
+            elif isinstance(comparisons, InputError):
+                # Scoring the rest would give a figure that passes for the benchmark's.
+                raise InputError(f"{row.location}: {comparisons}")
+            else:
+                row_id = row.fields.get("id", row.fields.get("question_id"))
+                cases += [
+                    Case(pair, number, row.location, subset or folder_subset, row_id)
+                    for pair, subset in comparisons
+                ]
+    if not cases:
+        raise InputError(f"the data of {name} holds none of its pairs, or only ties")
+    return Benchmark(name, tuple(cases), left_out)
+
+
+def _parts(
+    name: str, data: Data, columns: Columns, split: str | None, revision: str | None
+) -> Iterator[tuple[Iterable[Row], str]]:
+    """The rows of each file, with the subset that its place implies. LLMBar is a tree of folders."""
+    if not isinstance(data, str | PathLike):
+        yield given_rows(data, columns), ""
+    elif name == "llmbar" and (folder := Path(data).expanduser()).is_dir():
+        # A clone also holds earlier, unfiltered versions under the same names.
+        root = next(path for path in (folder / "Dataset/LLMBar", folder / "LLMBar", folder) if path.is_dir())
+        for path in sorted(root.rglob("dataset.json")):
+            if subset := _LLMBAR_FOLDERS.get(path.absolute().parent.name):
+                yield read_rows(path, columns), subset
+    else:
+        yield read_rows(data, columns, split, revision), ""
+
+
+def _rubric_of(fields: schemas.Fields) -> str | None:
+    return rubric_text(fields.get("rubric")) or rubric_text(fields.get("rubrics"))

@@ -1,0 +1,237 @@
+"""From outcomes to a benchmark's figures. Intervals resample whole prompts."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from math import prod
+from statistics import fmean
+
+from latentgrm.data.prompt import answer_of
+from latentgrm.evaluation.benchmarks import DOMAINS, PAPER, Benchmark, Case
+from latentgrm.evaluation.bootstrap import Estimate, bootstrap_macro_mean
+from latentgrm.evaluation.outcomes import Cost, Outcome
+from latentgrm.evaluation.scoring import credit
+
+_BINS = 10
+
+
+@dataclass(frozen=True)
+class Run:
+    """One judge's outcomes, for each case of each benchmark."""
+
+    judge: str
+    outcomes: dict[str, list[Outcome]]
+
+
+@dataclass(frozen=True)
+class Bin:
+    confidence: float
+    accuracy: float
+    verdicts: int
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """The pairs' verdicts under one way of judging. Costs are those of both orders."""
+
+    ties: int
+    calibration_error: float
+    brier: float
+    bins: list[Bin]
+    steps_per_rollout: float | None
+    steps_per_pair: float | None
+    cap_hits: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Another judge on the same pairs. Differences are ours less its, with paired intervals."""
+
+    judge: str
+    accuracy: Estimate
+    pooled: Estimate
+    accuracy_difference: Estimate
+    pooled_difference: Estimate
+    each_order: Behaviour
+    both_orders: Behaviour
+
+
+@dataclass(frozen=True)
+class Result:
+    benchmark: str
+    judge: str
+    pairs: int
+    published_pairs: int | None
+    prompts: int
+    left_out: int
+    truncated: int
+    accuracy: Estimate
+    """As the paper scores: the mean of `shown_first` and `shown_second`."""
+    shown_first: Estimate
+    """With the better response shown first."""
+    shown_second: Estimate
+    pooled: Estimate
+    """Of the one verdict that both orders give together."""
+    longer: Estimate
+    """Of picking the longer response."""
+    over_longer: Estimate
+    """`accuracy` less `longer`, with a paired interval."""
+    consistency: Estimate
+    """The share of pairs for which both orders pick the same response."""
+    subsets: dict[str, Estimate]
+    """`accuracy` within each subset."""
+    each_order: Behaviour
+    both_orders: Behaviour
+    against: Rival | None
+
+    @property
+    def is_mean(self) -> bool:
+        return self.benchmark not in DOMAINS
+
+
+def summarise(benchmarks: Sequence[Benchmark], run: Run, against: Run | None = None) -> list[Result]:
+    """A result for each benchmark and, if there are several, one for their unweighted mean.
+
+    If the paper's eight are among them, the mean is of those alone.
+    """
+    results = [_result(benchmark.name, [benchmark], run, against) for benchmark in benchmarks]
+    paper = [benchmark for benchmark in benchmarks if benchmark.name in PAPER]
+    averaged = paper if len(paper) == len(PAPER) else benchmarks
+    if len(averaged) > 1:
+        results.append(_result(f"mean-of-{len(averaged)}", averaged, run, against))
+    return results
+
+
+class _Scores:
+    """Values that the benchmarks' rules give, each with its prompt: one list for each benchmark."""
+
+    def __init__(self, strata: list[tuple[list[float], list[Hashable]]]) -> None:
+        self.strata = strata
+
+    @classmethod
+    def by_rule(cls, benchmarks: Sequence[Benchmark], credits: Sequence[Sequence[float]]) -> "_Scores":
+        strata = []
+        for benchmark, earned in zip(benchmarks, credits, strict=True):
+            units: dict[tuple[int, Hashable], list[float]] = defaultdict(list)
+            for place, (case, value) in enumerate(zip(benchmark.cases, earned, strict=True)):
+                unit = case.row if benchmark.domain.all_of_a_row else place
+                units[unit, case.pair.instruction].append(value)
+            strata.append(([prod(values) for values in units.values()], [prompt for _, prompt in units]))
+        return cls(strata)
+
+    def mixed(self, weight: float, other: "_Scores", other_weight: float) -> "_Scores":
+        return _Scores(
+            [
+                ([weight * a + other_weight * b for a, b in zip(ours, theirs, strict=True)], prompts)
+                for (ours, prompts), (theirs, _) in zip(self.strata, other.strata, strict=True)
+            ]
+        )
+
+    def less(self, other: "_Scores") -> "_Scores":
+        return self.mixed(1, other, -1)
+
+    def estimate(self) -> Estimate:
+        return bootstrap_macro_mean(self.strata)
+
+
+class _Marks:
+    """One judge's scores on some benchmarks."""
+
+    def __init__(self, benchmarks: Sequence[Benchmark], run: Run) -> None:
+        grouped = [run.outcomes[benchmark.name] for benchmark in benchmarks]
+        self.first, self.second, self.pooled = (
+            _Scores.by_rule(benchmarks, [[credit(getattr(each, name)) for each in part] for part in grouped])
+            for name in ("shown_first", "shown_second", "pooled")
+        )
+        self.accuracy = self.first.mixed(0.5, self.second, 0.5)
+        self.consistency = _Scores(
+            [
+                (list(map(_consistent, part)), [case.pair.instruction for case in benchmark.cases])
+                for benchmark, part in zip(benchmarks, grouped, strict=True)
+            ]
+        )
+        self.outcomes = [outcome for part in grouped for outcome in part]
+
+    def behaviours(self) -> tuple[Behaviour, Behaviour]:
+        alone = [chance for each in self.outcomes for chance in (each.shown_first, each.shown_second)]
+        return (
+            _behaviour(alone, [each.orders_cost for each in self.outcomes]),
+            _behaviour([each.pooled for each in self.outcomes], [each.pooled_cost for each in self.outcomes]),
+        )
+
+
+def _result(name: str, benchmarks: Sequence[Benchmark], run: Run, against: Run | None) -> Result:
+    marks, rival = _Marks(benchmarks, run), None
+    if against:
+        other = _Marks(benchmarks, against)
+        compared = (other.accuracy, other.pooled, marks.accuracy.less(other.accuracy))
+        accuracy, pooled, difference = (scores.estimate() for scores in compared)
+        pooled_difference = marks.pooled.less(other.pooled).estimate()
+        rival = Rival(against.judge, accuracy, pooled, difference, pooled_difference, *other.behaviours())
+    longer = _Scores.by_rule(benchmarks, [list(map(_longer, each.cases)) for each in benchmarks])
+    published = [each.domain.published_pairs or 0 for each in benchmarks]
+    each_order, both_orders = marks.behaviours()
+    return Result(
+        benchmark=name,
+        judge=run.judge,
+        pairs=len(marks.outcomes),
+        published_pairs=sum(published) if all(published) else None,
+        prompts=sum(len({case.pair.instruction for case in each.cases}) for each in benchmarks),
+        left_out=sum(each.left_out for each in benchmarks),
+        truncated=sum(outcome.truncated for outcome in marks.outcomes),
+        accuracy=marks.accuracy.estimate(),
+        shown_first=marks.first.estimate(),
+        shown_second=marks.second.estimate(),
+        pooled=marks.pooled.estimate(),
+        longer=longer.estimate(),
+        over_longer=marks.accuracy.less(longer).estimate(),
+        consistency=marks.consistency.estimate(),
+        subsets=_subsets(benchmarks[0], marks.accuracy) if len(benchmarks) == 1 else {},
+        each_order=each_order,
+        both_orders=both_orders,
+        against=rival,
+    )
+
+
+def _subsets(benchmark: Benchmark, accuracy: _Scores) -> dict[str, Estimate]:
+    if not any(case.subset for case in benchmark.cases):
+        return {}
+    parts: dict[str, tuple[list[float], list[Hashable]]] = defaultdict(lambda: ([], []))
+    for case, value, prompt in zip(benchmark.cases, *accuracy.strata[0], strict=True):
+        values, prompts = parts[case.subset or "other"]
+        values.append(value)
+        prompts.append(prompt)
+    return {name: bootstrap_macro_mean([parts[name]]) for name in sorted(parts)}
+
+
+def _behaviour(chances: Sequence[float], costs: Sequence[Cost]) -> Behaviour:
+    """`chances` are the verdicts' probabilities for the better response."""
+    binned: dict[int, list[float]] = defaultdict(list)
+    for chance in chances:
+        binned[min(_BINS - 1, int(abs(2 * chance - 1) * _BINS))].append(chance)
+    bins = [
+        Bin(fmean(max(chance, 1 - chance) for chance in members), fmean(map(credit, members)), len(members))
+        for _, members in sorted(binned.items())
+    ]
+    steps = None if any(cost.steps is None for cost in costs) else sum(cost.steps or 0 for cost in costs)
+    return Behaviour(
+        ties=chances.count(0.5),
+        calibration_error=sum(each.verdicts * abs(each.confidence - each.accuracy) for each in bins)
+        / len(chances),
+        brier=fmean((1 - chance) ** 2 for chance in chances),
+        bins=bins,
+        steps_per_rollout=None if steps is None else steps / max(1, sum(cost.rollouts for cost in costs)),
+        steps_per_pair=None if steps is None else steps / len(costs),
+        cap_hits=sum(cost.cap_hits for cost in costs),
+        seconds=sum(cost.seconds for cost in costs),
+    )
+
+
+def _consistent(outcome: Outcome) -> float:
+    return float(credit(outcome.shown_first) == credit(outcome.shown_second) != 0.5)
+
+
+def _longer(case: Case) -> float:
+    better, worse = len(answer_of(case.pair.response_a)), len(answer_of(case.pair.response_b))
+    return 0.5 if better == worse else float(better > worse)

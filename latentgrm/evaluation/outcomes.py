@@ -1,0 +1,41 @@
+"""What a judge said of one pair, in each order and in both, and what that cost."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from latentgrm.protocol import Verdict
+
+
+@dataclass(frozen=True)
+class Cost:
+    rollouts: int
+    steps: int | None
+    """None for a chat model's written reply, whose tokens are not counted."""
+    cap_hits: int
+    seconds: float
+    """The pair's even share of its batch's wall time."""
+
+    @classmethod
+    def of(cls, verdicts: Sequence[Verdict], seconds: float) -> "Cost":
+        counts = zip(*((each.rollouts, each.latent_steps, each.cap_hits) for each in verdicts), strict=True)
+        rollouts, steps, cap_hits = map(sum, counts)
+        return cls(rollouts, steps, cap_hits, seconds)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Probabilities are those of the better response."""
+
+    shown_first: float
+    shown_second: float
+    pooled: float
+    orders_cost: Cost
+    """Of the two orders alone, together."""
+    pooled_cost: Cost
+    truncated: bool = False
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> "Outcome":
+        costs = Cost(**row["orders_cost"]), Cost(**row["pooled_cost"])
+        return cls(row["shown_first"], row["shown_second"], row["pooled"], *costs, row["truncated"])

@@ -1,0 +1,145 @@
+import json
+import time
+
+import pytest
+
+from latentgrm.cli import main
+from latentgrm.data.task import generate_records
+from tests.chat_server import chat_server
+from tests.evaluation.judges import ifbench_rows
+from tests.judging.scripted import larger_number, scripted_judge
+from tests.tiny import random_backbone
+
+CSV = "question,first,second,label,rubric\n" + "".join(
+    f"Q{n},{n},2.5,{label},Big.\n" for n, label in enumerate("2221120")
+)
+COLUMNS = "instruction=question,response_a=first,response_b=second,winner=label,A=1,B=2,tie=0"
+
+
+@pytest.fixture
+def command(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        status = main(["evaluate", *map(str, arguments)])
+        printed, run.log = capsys.readouterr()
+        run.printed = [json.loads(line) for line in printed.splitlines()]
+        return status
+
+    return run
+
+
+@pytest.fixture
+def backend(random_judge, tmp_path, monkeypatch):
+    """Whatever judge is named prefers the larger number, which is right for 5 of the file's 6 pairs."""
+    source = scripted_judge(larger_number).source
+    monkeypatch.setattr("latentgrm.judging.loading.open_source", lambda *_: source)
+    (tmp_path / "pairs.csv").write_text(CSV)
+    return source.backend
+
+
+def own(model, *flags):
+    return model, "--data", "pairs.csv", "--columns", COLUMNS, *flags
+
+
+def saved(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_own_pairs_give_a_table_json_and_a_plot(command, backend, random_judge, tmp_path):
+    assert command(*own(random_judge, "--plot", "plots/scores.svg")) == 0
+    (result,) = command.printed
+    assert (result["pairs"], result["left_out"], result["accuracy"]["mean"]) == (6, 1, 5 / 6)
+    assert "83.3" in command.log and "Pick the longer" in command.log and "ties or empty: 1" in command.log
+    assert "Pick the longer" in (tmp_path / "plots/scores.svg").read_text()
+
+
+def test_a_stopped_run_resumes_and_a_finished_one_needs_no_judge(command, backend, random_judge, tmp_path):
+    def interrupted(shown, request, steps):
+        if "4" in shown[0]:
+            raise KeyboardInterrupt
+        return larger_number(shown, request, steps)
+
+    arguments = own(random_judge, "-o", "scores.jsonl", "--window", 2)
+    backend.script = interrupted
+    assert command(*arguments) == 130
+    assert len(saved(tmp_path / "scores.verdicts/pairs.jsonl")) == 4
+    assert command(*own("scores.verdicts")) == 2 and "lacks 2 of the 6 pairs" in command.log
+    backend.script, backend.batches = larger_number, []
+    assert command(*arguments) == 0
+    assert backend.batches == [1, 4, 2]  # The warm-up, then two pairs in each order, and pooled.
+    results = saved(tmp_path / "scores.jsonl")
+    assert command(*arguments) == command(*own("scores.verdicts")) == 0
+    assert len(backend.batches) == 3 and command.printed == results == saved(tmp_path / "scores.jsonl")
+
+
+def test_verdicts_made_from_anything_else_are_refused_and_kept(command, backend, random_judge, tmp_path):
+    arguments = own(random_judge, "-o", "scores.jsonl")
+    assert command(*arguments) == 0
+    files = {path: path.read_bytes() for path in tmp_path.glob("scores*/**/*.jsonl")}
+    assert command(*arguments, "--votes", 3) == 2 and "other options" in command.log
+    (tmp_path / "pairs.csv").write_text(CSV.replace("Big.", "Small."))
+    assert command(*arguments) == 2 and "other input" in command.log
+    assert files == {path: path.read_bytes() for path in files} != {}
+    assert len(saved(tmp_path / "scores.jsonl")) == 1
+
+
+def test_the_input_is_never_overwritten(command, backend, random_judge, tmp_path):
+    assert command(*own(random_judge, "-o", "pairs.csv")) == 2
+    assert (tmp_path / "pairs.csv").read_text() == CSV and not backend.batches
+
+
+def test_an_endpoint_against_saved_verdicts(command, backend, random_judge):
+    assert command(*own(random_judge, "--verdicts", "latent")) == 0
+    with chat_server(lambda _: "Winner: A") as server:
+        assert command(*own(f"chat:{server.url}", "--against", "latent", "--plot", "both.png")) == 0
+    against = command.printed[0]["against"]
+    assert against["judge"] == str(random_judge) and "-33.3" in command.log
+    assert against["accuracy_difference"]["mean"] == pytest.approx(0.5 - 5 / 6)
+
+
+def test_missing_rubrics_are_written_once_off_the_clock(
+    command, backend, random_judge, tmp_path, monkeypatch
+):
+    (tmp_path / "ifbench.json").write_text(json.dumps(ifbench_rows() * 2))
+    backend.script = lambda shown, request, steps: 1.0
+    arguments = (random_judge, "--benchmark", "ifbench=ifbench.json")
+    assert command(*arguments) == 2 and "--rubric-model" in command.log and "--rubrics" in command.log
+    clock = time.perf_counter
+    with chat_server(lambda _: "1. Big.") as server:
+        monkeypatch.setattr(time, "perf_counter", lambda: clock() + 1000 * len(server.requests))
+        arguments_with_writer = (*arguments, "--rubric-model", server.url, "--verdicts", "run")
+        assert command(*arguments_with_writer) == 0
+        assert command.printed[0]["each_order"]["seconds"] < 1000
+        (tmp_path / "run/ifbench.jsonl").unlink()
+        assert command(*arguments_with_writer) == command(*arguments, "--rubrics", "run") == 0
+        assert len(server.requests) == 4
+
+
+def test_a_real_judge_against_a_prompted_chat_model(command, random_judge, tokenizer, tmp_path):
+    random_backbone(max_position_embeddings=4096).save_pretrained(tmp_path / "chat")
+    tokenizer.save_pretrained(tmp_path / "chat")
+    (tmp_path / "pairs.json").write_text(json.dumps(list(generate_records(2, seed=0))))
+    flags = ("--data", "pairs.json", "--votes", 1, "--max-steps", 3, "-o", "scores.jsonl")
+    assert command(random_judge, "--against", "chat", *flags) == 0
+    (result,) = saved(tmp_path / "scores.jsonl")
+    assert (result["each_order"]["steps_per_pair"], result["against"]["each_order"]["steps_per_pair"]) == (
+        6,
+        0,
+    )
+    assert len(saved(tmp_path / "scores.verdicts/against/pairs.jsonl")) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--benchmark", "mt-bench"], "choose from paper"),
+        (["--plot", "scores.doc"], "must end in"),
+        (["--limit", "0"], "at least 1"),
+        (["--benchmark", "rm-bench"], "row 1 (line 2): this benchmark needs subset"),
+        (["--against", "./nowhere/at/all"], "nowhere"),
+    ],
+)
+def test_a_mistake_costs_no_compute(command, backend, random_judge, flags, cause):
+    assert command(*own(random_judge, *flags)) == 2
+    assert cause in command.log and not backend.batches
