@@ -23,17 +23,15 @@ from latentgrm.self_improvement.pairs import build_pairs, semantic_voting
 from latentgrm.self_improvement.prompts import read_prompts
 from latentgrm.self_improvement.recipe import SelfImprovementRecipe
 from latentgrm.self_improvement.sampling import open_policy
+from latentgrm.training.checkpoints import train_resumably
+from latentgrm.training.cluster_trainer import ClusterTrainer
 from latentgrm.training.judge_folder import merged
-from latentgrm.training.judge_stages import free_memory, weights_key
-from latentgrm.training.pipeline import start_run
-from latentgrm.training.run_folder import (
-    RunFolder,
-    checkpoint_folder,
-    content_key,
-    on_main_process,
-    train_resumably,
-)
-from latentgrm.training.stage_config import lora_config, trainer_config, without_incidentals
+from latentgrm.training.judge_stages import weights_key
+from latentgrm.training.launch import free_memory, start_run, uses_fsdp
+from latentgrm.training.processes import on_main_process
+from latentgrm.training.run_folder import RunFolder, checkpoint_folder, content_key
+from latentgrm.training.stage_config import deciding_part, lora_config, trainer_config
+from latentgrm.training.tracking import tracked
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +40,18 @@ _DPO = {"beta": 0.4, "num_train_epochs": 4, "per_device_train_batch_size": 4, "m
 _SCHEDULE = {"learning_rate": 1e-6, "lr_scheduler_type": "cosine", "warmup_steps": 0.1, "weight_decay": 0.0}
 
 
+class _DPOTrainer(ClusterTrainer, DPOTrainer):
+    pass
+
+
+class _GRPOTrainer(ClusterTrainer, GRPOTrainer):
+    pass
+
+
 def self_improve(recipe: SelfImprovementRecipe) -> dict[str, Any]:
     """Run a recipe, print its report and return it. The model is in `output_dir / method / "model"`."""
+    if uses_fsdp():
+        raise InputError("self-improve does not run under FSDP. Launch with DDP or ZeRO-2.")
     start_run()
     pipeline = _Pipeline(recipe)
     with pipeline.shared.locked(), redirect_stdout(sys.stderr):  # Trainers print their logs.
@@ -59,6 +67,10 @@ class _Pipeline:
         self.is_online = recipe.method == "grpo"
         self.section = {"seed": recipe.seed} | (recipe.grpo if self.is_online else recipe.dpo)
         config = self._config(recipe.output_dir)  # A mistake in the last stage should not show up at dawn.
+        sizes = ["per_device_train_batch_size", "gradient_accumulation_steps"]
+        sizes += ["generation_batch_size"] if self.is_online else []
+        settled = {name: getattr(config, name) for name in sizes}
+        self.deciding_fields = deciding_part(self.section | settled, rank_and_count()[1])
         self.prompts, self.test = read_prompts(recipe.data)
         if self.is_online and len(self.prompts) * config.num_generations < config.generation_batch_size:
             raise InputError(f"{len(self.prompts):,} prompts do not fill `grpo.generation_batch_size`")
@@ -82,7 +94,7 @@ class _Pipeline:
         else:
             rows, inputs = self._pairs(weights, voting), []
             report["pairs"] = len(rows)
-        inputs += [weights, content_key(rows), recipe.lora, without_incidentals(self.section)]
+        inputs += [weights, content_key(rows), recipe.lora, self.deciding_fields]
         model = self.own.stage("model", inputs, partial(self._train, rows), on_all_processes=True)
         free_memory()
         report["after"] = self._score(self.own, "after", str(model.path), [model.digest, weights])
@@ -184,14 +196,17 @@ class _Pipeline:
             "processing_class": AutoTokenizer.from_pretrained(recipe.model, padding_side="left"),
             "peft_config": lora_config(recipe.lora),
         }
+        trainer: ClusterTrainer
         if self.is_online:
-            trainer = GRPOTrainer(recipe.model, GroupReward(semantic_voting(recipe), name="voting"), **parts)
+            trainer = _GRPOTrainer(recipe.model, GroupReward(semantic_voting(recipe), name="voting"), **parts)
         else:
-            trainer = DPOTrainer(recipe.model, **parts)
-        train_resumably(trainer, folder)
-        trainer.model.config.use_cache = True  # Trainers turn it off.
-        if not recipe.lora:
-            trainer.save_model(str(folder))
-        elif trainer.is_world_process_zero():
+            trainer = _DPOTrainer(recipe.model, **parts)
+        with tracked(trainer, self.own.path, folder):
+            train_resumably(trainer, folder)
+
+        def save() -> None:
+            trainer.model.config.use_cache = True  # Trainers turn it off.
             merged(trainer.model).save_pretrained(folder)
             trainer.processing_class.save_pretrained(folder)
+
+        on_main_process(save)

@@ -11,6 +11,7 @@ from peft import PeftConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from latentgrm.latent import Trajectory, label_log_odds, mix, top_k_weights
 from latentgrm.protocol import InputError, JudgeSettings
@@ -93,13 +94,20 @@ class TraceAutoencoder(nn.Module):
         self.training = mode
         self.encoder.train(mode and self.trains_encoder)
         self.decoder.train(mode and self.trains_decoder)
+        # Gradients pass through a frozen decoder, whose layers are checkpointed only in training mode.
+        # Their parts stay as they are. The few kinds of layer that apply dropout themselves are left out.
+        for layer in self.decoder.modules():
+            if isinstance(layer, GradientCheckpointingLayer) and not getattr(layer, "dropout", 0):
+                layer.training = mode
         return self
 
     def encode(self, examples: Sequence[Example], counts: Sequence[int] | None = None) -> Encoded:
         """The first `counts[i]` latents of each example, by default all. Later chunks are not read."""
         counts = counts or [len(example.boundaries) for example in examples]
         rows = [_encoder_row(example, count) for example, count in zip(examples, counts, strict=True)]
-        states = hidden_states(self.encoder, rows, self.slot.expand(sum(counts), -1))
+        # Checkpointing makes embeddings ask for a gradient, which would keep a frozen encoder's activations.
+        with torch.set_grad_enabled(self.trains_encoder and torch.is_grad_enabled()):
+            states = hidden_states(self.encoder, rows, self.slot.expand(sum(counts), -1))
         slots = torch.cat([hidden[-count:] for hidden, count in zip(states, counts, strict=True)])
         head = self.decoder.get_output_embeddings()
         logits = nn.functional.linear(

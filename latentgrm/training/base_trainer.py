@@ -1,7 +1,10 @@
 """What both stages add to TRL's `SFTTrainer`: examples, per-example losses and sharded validation."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from math import ceil
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -19,9 +22,10 @@ from trl.trainer.utils import create_model_from_path
 
 from latentgrm.data.markers import fit_settings
 from latentgrm.data.prompt import PromptEncoder
-from latentgrm.protocol import CONFIG_KEY, LOCAL_CODE_ONLY, InputError, JudgeSettings
+from latentgrm.protocol import CONFIG_KEY, LOCAL_CODE_ONLY, JudgeSettings
+from latentgrm.training.cluster_trainer import ClusterTrainer
 from latentgrm.training.examples import Example, batches, collate, with_traces
-from latentgrm.training.run_folder import on_main_process
+from latentgrm.training.processes import on_main_process
 from latentgrm.training.trace_rewards import Reward, resample_by_reward
 
 T = TypeVar("T")
@@ -53,7 +57,7 @@ def open_backbone(
     return model, tokenizer, settings
 
 
-class LatentTrainer(SFTTrainer):
+class LatentTrainer(ClusterTrainer, SFTTrainer):
     """The loss is a mean over all examples of an optimiser step, however they are split into batches.
 
     `reward_funcs` weight the traces of any pair that has several. Give them to the first trainer alone: its
@@ -79,12 +83,9 @@ class LatentTrainer(SFTTrainer):
             self.train_dataset: Dataset = on_main_process(
                 lambda: resample_by_reward(self.train_dataset, encoder, reward_funcs, args.reward_temperature)
             )
-        zero = self.accelerator.state.deepspeed_plugin
-        if self.is_fsdp_enabled or (zero and zero.zero_stage == 3):
-            raise InputError("Sharded weights (FSDP, ZeRO-3) are not supported. Launch with DDP.")
 
     def example_losses(self, examples: Sequence[Example], epoch: int) -> dict[str, Tensor]:
-        """`loss`, and any other figures to log, each [examples]."""
+        """`loss`, and any other figures to log, each [examples]. It calls the layers `in_step`."""
         raise NotImplementedError
 
     def validation_metrics(self, dataset: Dataset) -> dict[str, float]:
@@ -101,25 +102,26 @@ class LatentTrainer(SFTTrainer):
     ) -> Any:
         examples, epoch = inputs["examples"], int(self.state.epoch or 0)
 
-        def forward(epoch: int) -> dict[str, Tensor]:
+        def forward() -> dict[str, Tensor]:
             with self.accelerator.autocast():
                 return self.example_losses(examples, epoch)
 
-        # DDP synchronises gradients only for work done inside its own forward call.
-        losses = (
-            forward(epoch)
-            if model is self.model
-            else _ForwardRedirection()(model, self.model, forward, epoch)
-        )
+        losses = self._inside(model, forward)
+        losses = {name: values[: _count(inputs)] for name, values in losses.items()}
         per_example = losses.pop("loss")
-        if not per_example.isfinite().all():
-            raise FloatingPointError(
-                f"The loss is not finite at step {self.state.global_step}: lower the rate."
-            )
         for name, values in losses.items():
             self._metrics["train"][name].extend(values.tolist())
         loss = per_example.sum() / (num_items_in_batch or len(examples))
         return (loss, losses) if return_outputs else loss
+
+    def ignore_repeats(self, batch: dict[str, Any], count: int) -> None:
+        batch["count"] = count
+
+    def _inside(self, wrapper: Any, function: Callable[[], T]) -> T:
+        """DDP, FSDP and DeepSpeed see only the work that is done inside their own forward call."""
+        if wrapper is self.model:
+            return function()
+        return _ForwardRedirection()(wrapper, self.model, lambda _: function(), 0)  # DDP needs an input.
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """The loss's parts cover all processes, like the loss."""
@@ -129,7 +131,7 @@ class LatentTrainer(SFTTrainer):
 
     def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> float:
         """Examples in this step for each process, as DDP averages gradients over processes."""
-        count = torch.tensor(float(sum(len(batch["examples"]) for batch in batch_samples)), device=device)
+        count = torch.tensor(float(sum(map(_count, batch_samples))), device=device)
         return self.accelerator.reduce(count, "mean").item()
 
     def map_examples(
@@ -137,24 +139,32 @@ class LatentTrainer(SFTTrainer):
         dataset: Dataset,
         function: Callable[[list[Example]], Sequence[T]],
         batch_size: int | None = None,
+        in_step: bool = False,
     ) -> list[T]:
-        """One result an example, in order and on every process, each having computed its share."""
-        edges = [len(dataset) * rank // self.args.world_size for rank in range(self.args.world_size + 1)]
-        share = range(edges[self.args.process_index], edges[self.args.process_index + 1])
+        """One result an example, in order and on every process, each having computed its share.
+
+        Under FSDP the model is made whole meanwhile, unless `function` is `in_step`: it runs the same layers
+        in the same order, whatever its examples.
+        """
+        size, count = batch_size or self.args.eval_batch_size, self.args.world_size
+        share = range(*(len(dataset) * (self.args.process_index + edge) // count for edge in (0, 1)))
+        wrapper = self.sharded if self.sharded and in_step else self.model
         was_training = self.model.training
         self.model.eval()
         results: list[T] = []
         quiet = self.args.disable_tqdm or not self.is_world_process_zero()
         with (
+            nullcontext() if in_step else self.whole_model(),
             torch.no_grad(),
             self.accelerator.autocast(),
             tqdm(total=len(share), disable=quiet, leave=False, delay=5) as progress,
         ):
-            for examples in (
-                batches(dataset.select(share), batch_size or self.args.eval_batch_size) if share else ()
-            ):
-                results.extend(function(examples))
+            for examples in batches(dataset.select(share), size) if share else ():
+                results.extend(self._inside(wrapper, partial(function, examples)))
                 progress.update(len(examples))
+            # Shares differ by one example at most, and all must join in gathering the layers for it.
+            if wrapper is self.sharded and ceil(len(share) / size) < ceil(len(dataset) / count / size):
+                self._inside(wrapper, partial(function, next(batches(dataset, 1))))
         self.model.train(was_training)
         return gather_object(results)
 
@@ -169,11 +179,12 @@ class LatentTrainer(SFTTrainer):
 
         self.model.eval()
         traced = with_traces(dataloader.dataset, otherwise=self.train_dataset)
-        rows = self.map_examples(traced, losses)
+        rows = self.map_examples(traced, losses, in_step=True)
         metrics = {name: fmean(row[name] for row in rows) for name in rows[0]}
         metrics |= self.validation_metrics(dataloader.dataset if self.validates_on_labels else traced)
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=len(rows))
 
-    def _send_telemetry(self) -> None:
-        """TRL would report this run to the Hub."""
+
+def _count(batch: dict[str, Any]) -> int:
+    return batch.get("count", len(batch["examples"]))

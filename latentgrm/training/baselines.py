@@ -1,15 +1,22 @@
-"""The explicit and the verdict-only judge, as data and settings for TRL's stock `SFTTrainer`."""
+"""The explicit and the verdict-only judge: data and settings for TRL's `SFTTrainer`, with its own loss."""
 
 import math
 from dataclasses import replace
 from typing import Any
 
 from datasets import Dataset
+from trl import SFTTrainer
 
 from latentgrm.protocol import JudgeSettings
+from latentgrm.training.cluster_trainer import ClusterTrainer
 from latentgrm.training.examples import answer_ids, batches
 
 _IGNORED = -100
+
+
+class BaselineTrainer(ClusterTrainer, SFTTrainer):
+    def ignore_repeats(self, batch: dict[str, Any], count: int) -> None:
+        batch["labels"][count:] = _IGNORED
 
 
 def baseline_settings(name: str, settings: JudgeSettings, rate: float) -> JudgeSettings:

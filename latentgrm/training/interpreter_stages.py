@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
 from datasets import load_from_disk
 
 from latentgrm.chunking import Chunker
@@ -23,8 +22,10 @@ from latentgrm.judging.judge import LatentJudge
 from latentgrm.training.examples import batches, build_dataset, with_traces
 from latentgrm.training.interpreter_controls import PromptOnlyTrainer, ReplayHiddenTrainer
 from latentgrm.training.interpreter_trainer import InterpreterTrainer
-from latentgrm.training.judge_stages import JudgeStages, free_memory
-from latentgrm.training.run_folder import Stage, on_main_process
+from latentgrm.training.judge_stages import JudgeStages
+from latentgrm.training.launch import free_memory
+from latentgrm.training.processes import on_main_process
+from latentgrm.training.run_folder import Stage
 from latentgrm.training.splits import load_datasets
 from latentgrm.training.stage_config import READERS, lora_config, stage_lora, stage_names
 from latentgrm.training.thoughts import with_own_thoughts
@@ -65,8 +66,7 @@ class InterpreterStages:
         free_memory()
         targets = load_datasets(self.before.targets.path)["train_dataset"]
         dataset = with_own_thoughts(targets, self.before.judge.path, self.recipe.seed)
-        if PartialState().is_main_process:
-            dataset.save_to_disk(folder / "train")
+        on_main_process(lambda: dataset.save_to_disk(folder / "train"))
 
     def _train_reader(self, name: str, args: Any) -> tuple[Any, Callable]:
         before = self.before
@@ -96,8 +96,7 @@ class InterpreterStages:
 
         before = self.before
         targets = before.encoder_trainer(folder).export_targets(on_main_process(chunk))
-        if PartialState().is_main_process:
-            targets.save_to_disk(folder / "targets")
+        on_main_process(lambda: targets.save_to_disk(folder / "targets"))
 
     def _measure(self, readers: dict[str, Stage], teacher: Stage, folder: Path) -> None:
         free_memory()

@@ -6,6 +6,7 @@ from typing import Any
 from peft import PeftModel
 
 from latentgrm.protocol import JudgeSettings
+from latentgrm.training.model_card import write_card
 
 
 def merged(model: Any) -> Any:
@@ -19,3 +20,4 @@ def save_judge(model: Any, tokenizer: Any, settings: JudgeSettings, folder: str 
     model.config.use_cache = True  # Trainers turn it off.
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    write_card(folder, model.config, settings)

@@ -1,6 +1,5 @@
 """The stages from a recipe's data to its judge, its baselines and their scores."""
 
-import gc
 import json
 import logging
 from collections.abc import Callable
@@ -14,7 +13,6 @@ import torch
 from accelerate import PartialState
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
-from trl import SFTTrainer
 
 from latentgrm.chunking import Chunker
 from latentgrm.data.markers import fit_settings
@@ -26,20 +24,17 @@ from latentgrm.judging.transformers_backend import TransformersBackend
 from latentgrm.protocol import LOCAL_CODE_ONLY, InputError
 from latentgrm.training import scratch
 from latentgrm.training.autoencoder import TraceAutoencoder
-from latentgrm.training.baselines import baseline_dataset, baseline_settings
+from latentgrm.training.baselines import BaselineTrainer, baseline_dataset, baseline_settings
+from latentgrm.training.checkpoints import train_resumably
+from latentgrm.training.examples import with_traces
 from latentgrm.training.judge_folder import save_judge
+from latentgrm.training.launch import free_memory, uses_deepspeed, uses_fsdp
+from latentgrm.training.model_card import add_results
 from latentgrm.training.muon import MuonWithAdamW
+from latentgrm.training.processes import on_main_process
 from latentgrm.training.recipe import Recipe
 from latentgrm.training.report import score_judges
-from latentgrm.training.run_folder import (
-    RunFolder,
-    Stage,
-    checkpoint_folder,
-    content_key,
-    file_digests,
-    on_main_process,
-    train_resumably,
-)
+from latentgrm.training.run_folder import RunFolder, Stage, checkpoint_folder, content_key, file_digests
 from latentgrm.training.splits import Splits, load_datasets, load_records, read_splits, save_splits
 from latentgrm.training.stage1_trainer import PHASES, Stage1Trainer
 from latentgrm.training.stage2_trainer import Stage2Trainer
@@ -51,6 +46,7 @@ from latentgrm.training.stage_config import (
     stage_lora,
     stage_names,
 )
+from latentgrm.training.tracking import tracked
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +73,7 @@ class JudgeStages:
         for name in stage_names(recipe):  # A mistake in the last stage should not show up at dawn.
             self.config(name, recipe.output_dir)
         self.dtype = recipe.dtype or ("bfloat16" if recipe.lora and torch.cuda.is_available() else "float32")
+        self._check_sharding()
         self.names = ["backbone", "data", *stage_names(recipe), "targets", "judge", "report"]
 
     def run_stages(self) -> dict[str, Any]:
@@ -107,8 +104,22 @@ class JudgeStages:
         inputs = [inputs, self.stage2.digest, recipe.calibration_tolerance]
         judges["judge"] = self.judge = run.stage("judge", inputs, self._assemble_judge)
         inputs = [self.data.digest, [judge.digest for judge in judges.values()]]
-        report = run.stage("report", inputs, partial(self._score, judges))
-        return json.loads((report.path / "report.json").read_bytes())
+        scored = run.stage("report", inputs, partial(self._score, judges))
+        report = json.loads((scored.path / "report.json").read_bytes())
+        on_main_process(lambda: add_results(self.judge.path, report))
+        return report
+
+    def _check_sharding(self) -> None:
+        recipe = self.recipe
+        if uses_fsdp() and not recipe.lora and self.dtype != "float32":
+            raise InputError("Under FSDP2, weights that learn are float32: leave `dtype` out, or use `lora`.")
+        if uses_deepspeed() and recipe.muon:
+            raise InputError("ZeRO flattens the matrices that `muon` works on. Launch with DDP or FSDP2.")
+        for name in stage_names(recipe) if uses_deepspeed() and self.dtype != "float32" else ():
+            if self.config(name, recipe.output_dir).mixed_precision == "no":
+                raise InputError(
+                    f"Under ZeRO, the {name} stage needs `bf16: true`, or else `dtype: float32`."
+                )
 
     def _find_backbone(self, splits: Splits) -> tuple[str, Any]:
         """Its name, and something that changes when its weights do."""
@@ -136,7 +147,13 @@ class JudgeStages:
         records = {name: [record.to_row() for _, record in part] for name, part in splits.by_name().items()}
         # Noise and top-K leave the data as it is; the markers reach every later stage through this key.
         prompt = asdict(replace(self.settings, top_k=0, noise_scale=0, rubric_source=""))
-        inputs = [records, splits.left_out, prompt, self.recipe.chunking, encoder.text_tokenizer.to_str()]
+        inputs = [
+            records,
+            splits.left_out + splits.ties,
+            prompt,
+            self.recipe.chunking,
+            encoder.text_tokenizer.to_str(),
+        ]
         stage = self.run.stage("data", [inputs, self.recipe.rewards], build)
         return replace(
             stage, digest=content_key([stage.digest, self.settings.closing_ids, self.settings.label_ids])
@@ -151,10 +168,11 @@ class JudgeStages:
             args = self.config(name, checkpoint_folder(folder))
             trainer, save = make_trainer(name, args)
             if self.recipe.muon:
-                trainer.optimizer = MuonWithAdamW(trainer.model, args.learning_rate, args.weight_decay)
-            train_resumably(trainer, folder)
-            if trainer.is_world_process_zero():
-                save(folder)
+                options = {"learning_rate": args.learning_rate, "weight_decay": args.weight_decay}
+                trainer.optimizer_cls_and_kwargs = MuonWithAdamW, {"model": trainer.model, **options}
+            with tracked(trainer, self.run.path, folder):
+                train_resumably(trainer, folder)
+            on_main_process(lambda: save(folder))
 
         inputs = [
             inputs,
@@ -170,12 +188,14 @@ class JudgeStages:
 
     def _train_baseline(self, name: str, args: Any) -> tuple[Any, Callable]:
         settings = baseline_settings(name, self.settings, self.recipe.chunking.rate)
+        examples = load_datasets(self.data.path)
+        examples["eval_dataset"] = with_traces(examples["eval_dataset"], otherwise=examples["train_dataset"])
         data = {
             argument: baseline_dataset(dataset, settings, self.tokenizer.eos_token_id)
-            for argument, dataset in load_datasets(self.data.path).items()
+            for argument, dataset in examples.items()
         }
         model = self.load(self.backbone)
-        trainer = SFTTrainer(
+        trainer = BaselineTrainer(
             model, args, processing_class=self.tokenizer, peft_config=lora_config(self.recipe.lora), **data
         )
         return trainer, lambda folder: save_judge(trainer.model, self.tokenizer, settings, folder)
@@ -197,9 +217,7 @@ class JudgeStages:
     def _export_targets(self, folder: Path) -> None:
         trainer = self.encoder_trainer(folder)
         for name, dataset in (("train", trainer.train_dataset), ("validation", trainer.eval_dataset)):
-            targets = trainer.export_targets(dataset)
-            if trainer.is_world_process_zero():
-                targets.save_to_disk(folder / name)
+            on_main_process(partial(trainer.export_targets(dataset).save_to_disk, folder / name))
 
     def _train_stage2(self, name: str, args: Any) -> tuple[Any, Callable]:
         data = load_datasets(self.targets.path)
@@ -215,6 +233,7 @@ class JudgeStages:
             model = PeftModel.from_pretrained(decoder, self.stage2.path, torch_device="cpu")
         else:
             model = self.load(str(self.stage2.path))
+        model.config.name_or_path = self.recipe.model or ""  # For the card: not an earlier stage's folder.
         save_judge(model, self.tokenizer, self.settings, folder)
         model.cpu()
         # Calibrate the saved weights, on the path that users will run them on.
@@ -247,10 +266,3 @@ class JudgeStages:
 
     def load(self, name: str) -> Any:
         return AutoModelForCausalLM.from_pretrained(name, dtype=self.dtype, **LOCAL_CODE_ONLY)
-
-
-def free_memory() -> None:
-    """A finished trainer lives on in reference cycles, and the collector does not feel GPU memory."""
-    if torch.cuda.is_available():
-        gc.collect()
-        torch.cuda.empty_cache()

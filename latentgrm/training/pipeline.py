@@ -1,35 +1,17 @@
 """Every stage of a recipe, in order. A rerun skips what is finished and resumes what is not."""
 
-import logging
 import sys
 from contextlib import redirect_stdout
-from datetime import timedelta
+from functools import partial
 from typing import Any
 
-import datasets
-import huggingface_hub
-import torch
-import transformers
-from accelerate import PartialState
-
+from latentgrm.training.hub import prepare_repo, push_to_hub
 from latentgrm.training.interpreter_stages import InterpreterStages
 from latentgrm.training.judge_stages import JudgeStages
+from latentgrm.training.launch import start_run
+from latentgrm.training.processes import on_main_process
 from latentgrm.training.recipe import Recipe
 from latentgrm.training.report import print_report
-from latentgrm.training.run_folder import on_main_process
-
-_LONGEST_WAIT = timedelta(hours=6)
-"""Other processes wait while the first chunks the data or scores the judges."""
-
-
-def start_run() -> PartialState:
-    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # Stock TRL trainers would report to the Hub.
-    datasets.disable_progress_bars()
-    transformers.logging.disable_progress_bar()
-    state = PartialState(cpu=not torch.cuda.is_available(), timeout=_LONGEST_WAIT)
-    if not state.is_main_process:
-        logging.getLogger("latentgrm").setLevel(logging.ERROR)
-    return state
 
 
 def train(recipe: Recipe) -> dict[str, Any]:
@@ -40,11 +22,15 @@ def train(recipe: Recipe) -> dict[str, Any]:
     parts = [judge] if recipe.interpreter is None else [judge, InterpreterStages(judge)]
     sources = [recipe.model, recipe.data.train, recipe.data.validation, recipe.data.test]
     names = [name for part in parts for name in part.names]
+    repos = recipe.hub.model_dump(exclude={"private"}, exclude_none=True)
     report: dict[str, Any] = {}
     with judge.run.locked(), redirect_stdout(sys.stderr):  # Trainers print their logs.
         on_main_process(lambda: judge.run.claim(names, filter(None, sources)))
+        for repo_id in repos.values():  # A missing token should not show up at dawn.
+            on_main_process(partial(prepare_repo, repo_id, recipe.hub.private))
         for part in parts:
             report |= part.run_stages()
-    if state.is_main_process:
-        print_report(report)
+        on_main_process(lambda: print_report(report))
+        for name, repo_id in repos.items():
+            on_main_process(partial(push_to_hub, recipe.output_dir / name, repo_id, recipe.hub.private))
     return report

@@ -100,6 +100,14 @@ class FidelityRecipe(Strict):
     """Also train a prompt-only and a replay-hidden reader, each at the interpreter's cost."""
 
 
+class HubRecipe(Strict):
+    """The repositories that a finished run pushes to."""
+
+    judge: str | None = None
+    interpreter: str | None = None
+    private: bool = True
+
+
 class Recipe(Strict):
     output_dir: Path
     seed: int = Field(default=42, ge=0, lt=2**32)
@@ -133,6 +141,7 @@ class Recipe(Strict):
     interpreter_lora: LoraRecipe | None = None
     """By default, `lora`."""
     fidelity: FidelityRecipe = FidelityRecipe()
+    hub: HubRecipe = HubRecipe()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Recipe":
@@ -142,6 +151,8 @@ class Recipe(Strict):
             raise InputError("an untrained model needs all its weights trained: set `lora: null`")
         if self.interpreter_lora and not self.lora:
             raise InputError("`interpreter_lora` needs `lora`")
+        if self.hub.interpreter and (self.interpreter is None or self.hub.interpreter == self.hub.judge):
+            raise InputError("`hub.interpreter` needs an `interpreter` section, and a repository of its own")
         if self.start_from_explicit and self.explicit is None:
             raise InputError("`start_from_explicit` needs an `explicit` section")
         if all(phase is None for phase in (self.anchor, self.encoder, self.joint)):

@@ -110,9 +110,11 @@ class Stage1Trainer(LatentTrainer):
         if self.args.phase == "decoder" and not head_learns and self.planned_epochs() > 1:
             self.train_dataset = self.export_targets()
             self._latents_are_stored = True
-        output = super().train(*args, **kwargs)
-        self._check(self.evaluate(), finished=True)
-        return output
+        return super().train(*args, **kwargs)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._check(self.evaluate(), finished=True)  # Before the trackers close.
+        return super()._finalize_training(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         metrics = super().evaluate(*args, **kwargs)
@@ -161,10 +163,10 @@ class Stage1Trainer(LatentTrainer):
         return {"loss": loss, "reconstruction_loss": reconstruction, "anchor_loss": anchor}
 
     def validation_metrics(self, dataset: Dataset) -> dict[str, float]:
-        latents = self.map_examples(dataset, self._latents)
+        latents = self.map_examples(dataset, self._latents, in_step=True)
 
         def accuracy(thoughts: list[Trajectory]) -> float:
-            return fmean(self.map_examples(with_latents(dataset, thoughts), self._is_right))
+            return fmean(self.map_examples(with_latents(dataset, thoughts), self._is_right, in_step=True))
 
         # Half the set away, because neighbours may be a pair and its swapped copy.
         half = len(latents) // 2

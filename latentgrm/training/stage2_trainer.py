@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from torch import Tensor
 
 from latentgrm.judging.plan import RolloutRequest, single_round
@@ -127,10 +126,8 @@ class Stage2Trainer(LatentTrainer):
         return [draws.randrange(len(example.boundaries)) if i else 0 for i in range(self.args.early_readouts)]
 
     def validation_metrics(self, dataset: Dataset) -> dict[str, float]:
-        backend = TransformersBackend(self.model, self.settings)
-
         def think(examples: list[Example]) -> list[tuple[float, bool, int]]:
-            cap = self.settings.max_steps
+            backend, cap = TransformersBackend(self.model, self.settings), self.settings.max_steps
             plans = [
                 single_round([RolloutRequest(prompt=tuple(e.prompt_ids), max_steps=cap)]) for e in examples
             ]
@@ -171,21 +168,6 @@ class Stage2Trainer(LatentTrainer):
         scale = self.settings.noise_scale if self.args.noise_scale is None else self.args.noise_scale
         weights = perturb(log_weights, token_ids, keys, steps, torch.tensor(scale))
         return token_ids.to(self.args.device), weights.to(self.args.device)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not isinstance(self.model, PeftModel):
-            return super()._load_from_checkpoint(resume_from_checkpoint, model)
-        # Left to choose, PEFT reads the adapter onto the first GPU, in every process.
-        set_peft_model_state_dict(self.model, load_peft_weights(resume_from_checkpoint, device="cpu"))
-
-    def _load_best_model(self) -> None:
-        self.accelerator.wait_for_everyone()
-        self._load_from_checkpoint(self.state.best_model_checkpoint)
-
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """A tied head is not missing: it came with the embeddings."""
-        missing = [key for key in load_result.missing_keys if key not in self.model.all_tied_weights_keys]
-        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
 
     def _prepare_dataset(self, dataset: Dataset, *_: Any, **__: Any) -> Dataset:
         if "latent_ids" not in dataset.column_names:

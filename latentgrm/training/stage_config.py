@@ -11,6 +11,7 @@ from trl import SFTConfig, TrlParser
 
 from latentgrm.protocol import InputError
 from latentgrm.training.interpreter_trainer import InterpreterConfig
+from latentgrm.training.launch import check_config
 from latentgrm.training.recipe import LoraRecipe, Recipe, Section, refuse_unknown
 from latentgrm.training.stage1_trainer import PHASES, Stage1Config
 from latentgrm.training.stage2_trainer import Stage2Config
@@ -32,7 +33,7 @@ _DEFAULTS = {
     "weight_decay": 0.01,
     "logging_steps": 0.05,
     "save_steps": 0.1,
-    "save_total_limit": 3,  # The newest, the one before it, and Stage 2's best.
+    "save_total_limit": 2,  # Stage 2's best is kept beside them.
     "eval_steps": 0.25,
 }
 _SET_BY_THE_PIPELINE = (
@@ -45,6 +46,13 @@ _SET_BY_THE_PIPELINE = (
     "dataset_kwargs",
     "model_init_kwargs",
 )
+_SET_ELSEWHERE = {
+    "deepspeed": "choose it with `accelerate launch --config_file`",
+    "push_to_hub": "name a repository under `hub`, as in `hub: {judge: OWNER/NAME}`",
+    "resume_from_checkpoint": "a rerun resumes by itself",
+    "save_on_each_node": "all machines share the run's folder",
+    "save_only_model": "a rerun needs the optimiser's state",
+}
 _WITHOUT_EFFECT_ON_WEIGHTS = (
     "activation_checkpointing",
     "dataloader_num_workers",
@@ -84,14 +92,14 @@ def stage_section(recipe: Recipe, name: str) -> Section:
 
 def deciding_fields(recipe: Recipe, name: str, num_processes: int) -> Section:
     """The fields whose change makes a stage's output stale. Of the batch, only its global size counts."""
-    fields = without_incidentals(stage_section(recipe, name))
+    return deciding_part(stage_section(recipe, name), num_processes)
+
+
+def deciding_part(section: Section, num_processes: int) -> Section:
+    fields = {key: value for key, value in section.items() if key not in _WITHOUT_EFFECT_ON_WEIGHTS}
     per_device = fields.pop("per_device_train_batch_size", _DEFAULTS["per_device_train_batch_size"])
     accumulation = fields.pop("gradient_accumulation_steps", 1)
     return {"global_batch_size": int(per_device) * int(accumulation) * num_processes} | fields
-
-
-def without_incidentals(section: Section) -> Section:
-    return {key: value for key, value in section.items() if key not in _WITHOUT_EFFECT_ON_WEIGHTS}
 
 
 def lora_config(lora: LoraRecipe | None) -> LoraConfig | None:
@@ -123,13 +131,17 @@ def trainer_config(
     try:
         known = {field.name for field in dataclasses.fields(config_class)} | {"global_batch_size"}
         refuse_unknown(section, known.difference(_SET_BY_THE_PIPELINE))
+        for key in filter(section.get, _SET_ELSEWHERE):
+            raise InputError(f"`{key}` has no place here: {_SET_ELSEWHERE[key]}")
         fields |= section
         if global_size := fields.pop("global_batch_size", None):
             fields |= _split_batch(int(str(global_size)), fields, num_processes)
-        words = [f"--{key}={_as_argument(value)}" for key, value in fields.items() if value is not None]
+        words = [word for key, value in fields.items() if value is not None for word in _words(key, value)]
         parser = TrlParser(config_class, exit_on_error=False)
         parser.set_defaults_with_config(**{key: None for key, value in fields.items() if value is None})
-        return parser.parse_args_into_dataclasses(words, look_for_args_file=False)[0]
+        config = parser.parse_args_into_dataclasses(words, look_for_args_file=False)[0]
+        check_config(config)
+        return config
     except Exception as error:  # Transformers and argparse raise several kinds for a bad value.
         raise InputError(f"settings of the {name} stage: {error}") from None
 
@@ -146,8 +158,15 @@ def _split_batch(global_size: int, fields: Section, num_processes: int) -> Secti
     return {"per_device_train_batch_size": size, "gradient_accumulation_steps": share // size}
 
 
+def _words(key: str, value: Any) -> list[str]:
+    """As on a command line, so that the parser checks its type."""
+    if isinstance(value, list):
+        return [f"--{key}", *map(_as_argument, value or ["none"] * (key == "report_to"))]
+    return [f"--{key}={_as_argument(value)}"]
+
+
 def _as_argument(value: Any) -> str:
-    """As on a command line, so that the parser checks its type. YAML reads `1e-4` as text, `no` as false."""
+    """YAML reads `1e-4` as text, and `no` as false."""
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return json.dumps(value) if isinstance(value, dict | list) else str(value)
+    return json.dumps(value) if isinstance(value, dict) else str(value)

@@ -2,9 +2,6 @@
 
 import json
 import shutil
-import socket
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -130,41 +127,6 @@ def test_a_folder_in_use_or_not_ours_is_left_alone(finished, tmp_path, capsys):
     assert main(command) == 2
     assert "was not made by a run" in capsys.readouterr().err
     assert sorted(path.name for path in tmp_path.glob("[!.]*/*")) == ["notes.txt"]
-
-
-def test_two_processes_train_the_same_judge_as_one(finished, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    command = [
-        sys.executable,
-        *launch,
-        "-m",
-        "latentgrm",
-        "train",
-        finished[0],
-        "--output_dir",
-        str(tmp_path),
-    ]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr[-3000:]
-    for stage in ("explicit", "anchor", "encoder", "decoder", "joint", "stage2"):
-        one, two = (
-            [
-                entry["loss"] + entry.get("kl", 0)
-                for entry in json.loads((run / stage / "log.json").read_text())
-                if "loss" in entry
-            ]
-            for run in (finished[1], tmp_path)
-        )
-        assert len(one) == 5 and two == pytest.approx(one, rel=1e-5)
-    torch.testing.assert_close(judge_weights(tmp_path), judge_weights(finished[1]), atol=1e-5, rtol=0)
 
 
 def test_another_number_of_processes_matters_only_if_it_changes_the_batch(finished):

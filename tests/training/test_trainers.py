@@ -36,7 +36,7 @@ def test_from_records_to_a_judge(tmp_path, tokenizer, caplog):
         trainer = Stage1Trainer(trainer.model, args, trainer.train_dataset, processing_class=tokenizer)
         trainer.train()
     health = {"top_weight", "distinct_tokens", "accuracy_own", "accuracy_shuffled"}
-    assert {f"eval_{name}" for name in health} <= trainer.state.log_history[-1].keys()
+    assert {f"eval_{name}" for name in health} <= trainer.state.log_history[-2].keys()
 
     targets = trainer.export_targets()
     assert [len(example.latents) for example in next(batches(targets, 8))] == list(

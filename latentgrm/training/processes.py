@@ -1,0 +1,67 @@
+"""Work that can fail on one process, as a write can, and must then stop them all with the same message."""
+
+import errno
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list, gather_object
+
+from latentgrm.protocol import InputError
+
+T = TypeVar("T")
+
+# Safetensors, Tokenizers and Arrow give the cause only as text, and `torch.save` not even that.
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_TORCH_WRITE_FAILED = ("PytorchStreamWriter failed writing", "unexpected pos")
+
+
+class SharedFault(InputError):
+    """Raised on every process."""
+
+
+@contextmanager
+def reporting_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        text = f"{error} {error.__context__}"
+        cause = next((cause for cause in _NO_ROOM if cause in text), None)
+        if not cause and not any(sign in text for sign in _TORCH_WRITE_FAILED):
+            raise
+        raise InputError(
+            f"Cannot write the run's files: {cause or 'the disk is full or failing'}. Finished stages and "
+            "whole checkpoints are intact. Make room, and run the same command again."
+        ) from None
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Every process enters. If one meets an `InputError` or a full disk, all raise it on leaving.
+
+    Nothing inside may wait for another process after a step that can fail, unless that step has a
+    `together` of its own.
+    """
+    fault = None
+    try:
+        with reporting_a_full_disk():
+            yield
+    except SharedFault:
+        raise
+    except InputError as error:
+        fault = str(error)
+    if faults := list(filter(None, gather_object([fault]))):
+        raise SharedFault(faults[0])
+
+
+def on_main_process(function: Callable[[], T]) -> T:
+    """Run on one process while the others wait. All get its result, or its fault."""
+    result: list[Any] = [None]
+    with together():
+        if PartialState().is_main_process:
+            result = [function()]
+    return broadcast_object_list(result)[0]

@@ -1,0 +1,168 @@
+"""Two CPU ranks against one process, launched with the accelerate configs that users get."""
+
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from latentgrm.cli import main
+from latentgrm.data import task
+from tests.tiny import task_tokenizer
+from tests.training.helpers import save_small_recipe, write_rows
+
+ROOT = Path(__file__).parents[2]
+TRAINED = ("explicit", "anchor", "encoder", "decoder", "joint", "stage2", "interpreter")
+FIGURES = ("loss", "grad_norm", "kl", "eval_loss", "eval_top_weight", "eval_score")
+EVERY_WEIGHT = ["--lora", "null", "--explicit", "null", "--interpreter", "null", "--anchor", "null"]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """A recipe and its run on one process. No count of records divides among the ranks or into batches."""
+    folder = tmp_path_factory.mktemp("cluster")
+    rows = list({row["instruction"]: row for row in task.generate_records(99, seed=3)}.values())
+    data = {
+        "train": write_rows(folder / "train.jsonl", rows[:5]),
+        "validation": write_rows(folder / "validation.jsonl", rows[5:8]),
+    }
+    trainer = {
+        "max_steps": 3,
+        "global_batch_size": 4,
+        "per_device_train_batch_size": 1,
+        "per_device_eval_batch_size": 1,
+        "learning_rate": 0.01,
+        "adam_epsilon": 0.01,  # AdamW would blow the rounding of a tiny gradient up to a whole step.
+        "warmup_steps": 0,
+        "logging_steps": 1,
+        "save_steps": 1,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "disable_tqdm": True,
+    }
+    sections = {"verdict_only": None, "stage2": {}, "interpreter": {}, "fidelity": {"pairs": 1}}
+    stage1 = {"anchor_weight": 1, "min_distinct_tokens": 0}
+    # Short thoughts, as each step of an untrained judge multiplies the rounding before it.
+    judge = {"template": task.TEMPLATE, "max_steps": 3, "top_k": len(task_tokenizer()) - 1}
+    chunking = {"method": "fixed", "rate": 64}
+    recipe = save_small_recipe(
+        folder, data, trainer=trainer, stage1=stage1, judge=judge, chunking=chunking, **sections
+    )
+    assert main(["train", recipe]) == 0
+    return recipe, folder / "run"
+
+
+def launch(config, *words):
+    command = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--num_processes=2",
+        "--main_process_port=0",
+    ]
+    command += ["--config_file", ROOT / "recipes" / "accelerate" / f"{config}.yaml", "-m", *words]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900, cwd=ROOT)
+    assert result.returncode == 0, "\n".join(result.stderr.partition("Traceback")[2].splitlines()[:200])
+
+
+def launch_jobs(config, folder, jobs):
+    """Each job's outcome, which must be the same on both ranks."""
+    (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
+    launch(config, "tests.training.ranks", folder / "jobs.json")
+    first, second = (json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1))
+    for name, outcome in first.items():
+        assert outcome["code"] == second[name]["code"]
+        assert outcome["code"] != 2 or outcome["message"] == second[name]["message"]
+    return first
+
+
+def assert_same_training(run, expected, stages=TRAINED, tolerance=1e-4):
+    for stage in stages:
+        ours, theirs = (
+            {
+                (entry["step"], name): entry[name]
+                for entry in json.loads((folder / stage / "log.json").read_text())
+                for name in entry.keys() & FIGURES
+                if (stage, name) != ("explicit", "eval_loss")  # TRL's, which counts repeated examples.
+            }
+            for folder in (run, expected)
+        )
+        assert (3, "loss") in theirs and ours == pytest.approx(theirs, rel=tolerance), stage
+        (path,) = (expected / stage).glob("*.safetensors")
+        torch.testing.assert_close(
+            load_file(run / stage / path.name), load_file(path), atol=tolerance, rtol=0
+        )
+
+
+def test_ddp_trains_as_one_process_does(alone, tmp_path):
+    launch("ddp", "latentgrm", "train", alone[0], "--output_dir", tmp_path)
+    assert_same_training(tmp_path, alone[1])
+
+
+def test_fsdp2_trains_as_one_process_does_through_faults_and_changes_of_launcher(alone, tmp_path):
+    words = ["train", alone[0], "--output_dir", tmp_path / "run"]
+    jobs = {
+        "first rank's disk": {"words": words, "full_disk": [0, "optimizer.pt"]},
+        "second rank's disk": {"words": words, "full_disk": [1, "rng_state_1.pth"]},
+        "to joint": {"words": words, "interrupt": ["joint", 1]},
+        "on under DDP": {"words": words, "interrupt": ["joint", 2], "fsdp": False},
+        "to stage2": {"words": words, "interrupt": ["stage2", 2]},
+        "to the end": {"words": words},
+        "diverging": {"words": [*words, "--explicit.learning_rate", "1e30"]},
+    }
+    outcomes = launch_jobs("fsdp2", tmp_path, jobs)
+    assert [outcome["code"] for outcome in outcomes.values()] == [2, 2, 130, 130, 130, 0, 1]
+    assert "No space left on device" in outcomes["second rank's disk"]["message"]
+    assert "not finite" in outcomes["diverging"]["message"]
+    assert outcomes["to the end"]["by"] == outcomes["to joint"]["by"] == ["FSDPShardedModel"]
+    assert outcomes["on under DDP"]["by"] == ["DistributedDataParallel"]
+    assert_same_training(tmp_path / "run", alone[1])
+
+
+@pytest.mark.slow
+def test_fsdp2_trains_every_weight_and_in_bfloat16(alone, tmp_path):
+    variants = {
+        "full": EVERY_WEIGHT,
+        "muon": [*EVERY_WEIGHT, "--muon", "true", "--trainer.learning_rate", "1e-3"],
+        "bf16": ["--dtype", "bfloat16", "--trainer.bf16", "true", "--fidelity.trained_controls", "true"],
+    }
+    jobs = {}
+    for name, words in variants.items():
+        assert main(["train", alone[0], *words, "--output_dir", str(tmp_path / f"{name}-alone")]) == 0
+        job = {"words": ["train", alone[0], *words, "--output_dir", tmp_path / name]}
+        jobs |= {f"{name}, interrupted": job | {"interrupt": ["joint", 2]}, name: job}
+    assert [outcome["code"] for outcome in launch_jobs("fsdp2", tmp_path, jobs).values()] == [130, 0] * 3
+    assert_same_training(tmp_path / "full", tmp_path / "full-alone", TRAINED[2:6])
+    # Muon orthogonalises in bfloat16.
+    assert_same_training(tmp_path / "muon", tmp_path / "muon-alone", TRAINED[2:6], tolerance=0.02)
+    assert_same_training(tmp_path / "bf16", tmp_path / "bf16-alone", tolerance=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed")
+def test_zero2_trains_as_one_process_does(alone, tmp_path):
+    words = ["train", alone[0], "--output_dir", tmp_path / "run"]
+    full = ["train", alone[0], *EVERY_WEIGHT, "--output_dir"]
+    half = ["train", alone[0], "--dtype", "bfloat16", "--trainer.bf16", "true", "--output_dir"]
+    jobs = {
+        "full disk": {"words": words, "full_disk": [1, "optimizer-1-of-2.pt"]},
+        "to joint": {"words": words, "interrupt": ["joint", 2]},
+        "to stage2": {"words": words, "interrupt": ["stage2", 2]},
+        "to the end": {"words": words},
+        "every weight": {"words": [*full, tmp_path / "full"]},
+        "bf16": {"words": [*half, tmp_path / "half"]},
+        "bf16, interrupted": {"words": [*half, tmp_path / "resumed"], "interrupt": ["joint", 2]},
+        "bf16, resumed": {"words": [*half, tmp_path / "resumed"], "interrupt": ["stage2", 2]},
+    }
+    outcomes = launch_jobs("zero2", tmp_path, jobs)
+    assert [outcome["code"] for outcome in outcomes.values()] == [2, 130, 130, 0, 0, 0, 130, 130]
+    assert outcomes["to the end"]["by"] == ["DeepSpeedEngine"]
+    assert_same_training(tmp_path / "run", alone[1])
+    assert main([*full, str(tmp_path / "full-alone")]) == 0
+    assert_same_training(tmp_path / "full", tmp_path / "full-alone", TRAINED[2:6])
+    assert_same_training(tmp_path / "resumed", tmp_path / "half", ["joint"], tolerance=0)
+    assert main([*half, str(tmp_path / "resumed")]) == 2  # One process cannot resume ZeRO's checkpoint.
