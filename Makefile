@@ -1,4 +1,5 @@
 PYTHON ?= python3
+RUN ?= runs/demo
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 SITE = $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
@@ -12,7 +13,8 @@ install: .venv/.installed .venv/.parser
 install-dev: .venv/.installed-dev .venv/.parser
 
 demo: install
-	$(BIN)/latentgrm train recipes/demo.yaml $(ARGS)
+	$(BIN)/latentgrm train demo --output_dir $(RUN) $(ARGS)
+	head -n 1 $(RUN)/data/test.jsonl | $(BIN)/latentgrm explain $(RUN) - --print --html $(RUN)/explanation.html > /dev/null
 
 test: install-dev
 	$(BIN)/pytest $(ARGS)

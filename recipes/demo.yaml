@@ -49,3 +49,8 @@ stage2:
   per_device_train_batch_size: 16
   learning_rate: 3.0e-3
   kl_weight: 4.0  # Few of a thought's tokens depend on the pair, and they must outweigh the read-outs' noise.
+
+interpreter:
+  max_steps: 1000
+  learning_rate: 3.0e-3
+  eval_strategy: "no"
