@@ -1,5 +1,5 @@
 PYTHON ?= python3
-RUN ?= runs/demo
+RUN := runs/demo
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 SITE = $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
