@@ -24,8 +24,7 @@ from latentgrm.evaluation.examining import (
     without_rubric,
     written_rubrics,
 )
-from latentgrm.evaluation.metrics import Run
-from latentgrm.evaluation.outcomes import Outcome
+from latentgrm.evaluation.outcomes import Outcome, Run
 from latentgrm.evaluation.prompted import TEMPLATE, is_chat_model, prompted_judge
 from latentgrm.generation import ChatJudge, RubricWriter, Sampling
 from latentgrm.generation.chat import is_url

@@ -1,9 +1,9 @@
 """The benchmarks by name, and their pairs from the hub or from a local copy."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
+from functools import cached_property, partial
+from itertools import chain, compress
 from os import PathLike
 from pathlib import Path
 
@@ -88,6 +88,8 @@ PAPER = {
     "rm-bench-chat": Domain(schemas.rm_bench_chat, _RM_BENCH, 1161),
     "helpsteer3": Domain(schemas.helpsteer3, _HELPSTEER3, 1917),
 }
+_FEWEST_PROMPTS = 10
+"""Resampling fewer would give intervals of almost no width."""
 OWN = "pairs"
 RUBRICS_SUFFIX = ".rubrics.jsonl"
 DOMAINS = {
@@ -133,14 +135,22 @@ class Benchmark:
     def domain(self) -> Domain:
         return DOMAINS[self.name]
 
+    @cached_property
+    def prompts(self) -> list[Hashable]:
+        """What each case is resampled with: its instruction or, under a few standing ones, its row."""
+        instructions: list[Hashable] = [case.pair.instruction for case in self.cases]
+        return (
+            instructions if len(set(instructions)) >= _FEWEST_PROMPTS else [case.row for case in self.cases]
+        )
+
     def limited(self, prompts: int) -> "Benchmark":
         """The cases of so many prompts, spread evenly over the source."""
         if prompts < 1:
             raise InputError(f"the limit must be at least 1, not {prompts}")
-        every = list(dict.fromkeys(case.pair.instruction for case in self.cases))
+        every = list(dict.fromkeys(self.prompts))
         count = min(prompts, len(every))
         kept = {every[place * len(every) // count] for place in range(count)}
-        return replace(self, cases=tuple(case for case in self.cases if case.pair.instruction in kept))
+        return replace(self, cases=tuple(compress(self.cases, (prompt in kept for prompt in self.prompts))))
 
     def with_rubrics(self, rubrics: Mapping[str, str]) -> "Benchmark":
         """`rubrics` are by instruction, and replace any in the data. None may be missing."""
@@ -193,7 +203,7 @@ def read_rubrics(source: Source) -> dict[str, str]:
 
     def add(fields: schemas.Fields) -> None:
         instruction, rubric = fields.get("instruction", fields.get("prompt")), _rubric_of(fields)
-        if instruction is None or rubric is None:
+        if instruction in (None, "") or rubric is None:
             raise InputError("a row of rubrics needs `instruction` and `rubric`")
         if rubrics.setdefault(instruction_text(instruction).strip(), rubric) != rubric:
             raise InputError("an earlier row gives this instruction another rubric")

@@ -6,7 +6,8 @@ from typing import Any
 
 from latentgrm.evaluation.benchmarks import OWN, Benchmark, Data, load_benchmarks
 from latentgrm.evaluation.examining import examine, examinee, prepare, without_rubric, written_rubrics
-from latentgrm.evaluation.metrics import Result, Run, summarise
+from latentgrm.evaluation.metrics import Result, summarise
+from latentgrm.evaluation.outcomes import Run
 from latentgrm.evaluation.prompted import is_chat_model, prompted_judge
 from latentgrm.generation.chat_judge import ChatJudge
 from latentgrm.judging.judge import LatentJudge

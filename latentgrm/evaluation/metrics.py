@@ -4,44 +4,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from math import prod
-from statistics import fmean
 
 from latentgrm.data.prompt import answer_of
+from latentgrm.evaluation.behaviour import Behaviour
 from latentgrm.evaluation.benchmarks import DOMAINS, PAPER, Benchmark, Case
 from latentgrm.evaluation.bootstrap import Estimate, bootstrap_macro_mean
-from latentgrm.evaluation.outcomes import Cost, Outcome
+from latentgrm.evaluation.outcomes import Outcome, Run
 from latentgrm.evaluation.scoring import credit
-
-_BINS = 10
-
-
-@dataclass(frozen=True)
-class Run:
-    """One judge's outcomes, for each case of each benchmark."""
-
-    judge: str
-    outcomes: dict[str, list[Outcome]]
-
-
-@dataclass(frozen=True)
-class Bin:
-    confidence: float
-    accuracy: float
-    verdicts: int
-
-
-@dataclass(frozen=True)
-class Behaviour:
-    """The pairs' verdicts under one way of judging. Costs are those of both orders."""
-
-    ties: int
-    calibration_error: float
-    brier: float
-    bins: list[Bin]
-    steps_per_rollout: float | None
-    steps_per_pair: float | None
-    cap_hits: int
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -114,9 +83,9 @@ class _Scores:
         strata = []
         for benchmark, earned in zip(benchmarks, credits, strict=True):
             units: dict[tuple[int, Hashable], list[float]] = defaultdict(list)
-            for place, (case, value) in enumerate(zip(benchmark.cases, earned, strict=True)):
-                unit = case.row if benchmark.domain.all_of_a_row else place
-                units[unit, case.pair.instruction].append(value)
+            marked = zip(benchmark.cases, benchmark.prompts, earned, strict=True)
+            for place, (case, prompt, value) in enumerate(marked):
+                units[case.row if benchmark.domain.all_of_a_row else place, prompt].append(value)
             strata.append(([prod(values) for values in units.values()], [prompt for _, prompt in units]))
         return cls(strata)
 
@@ -147,7 +116,7 @@ class _Marks:
         self.accuracy = self.first.mixed(0.5, self.second, 0.5)
         self.consistency = _Scores(
             [
-                (list(map(_consistent, part)), [case.pair.instruction for case in benchmark.cases])
+                (list(map(_consistent, part)), benchmark.prompts)
                 for benchmark, part in zip(benchmarks, grouped, strict=True)
             ]
         )
@@ -156,8 +125,10 @@ class _Marks:
     def behaviours(self) -> tuple[Behaviour, Behaviour]:
         alone = [chance for each in self.outcomes for chance in (each.shown_first, each.shown_second)]
         return (
-            _behaviour(alone, [each.orders_cost for each in self.outcomes]),
-            _behaviour([each.pooled for each in self.outcomes], [each.pooled_cost for each in self.outcomes]),
+            Behaviour.of(alone, [each.orders_cost for each in self.outcomes]),
+            Behaviour.of(
+                [each.pooled for each in self.outcomes], [each.pooled_cost for each in self.outcomes]
+            ),
         )
 
 
@@ -177,7 +148,7 @@ def _result(name: str, benchmarks: Sequence[Benchmark], run: Run, against: Run |
         judge=run.judge,
         pairs=len(marks.outcomes),
         published_pairs=sum(published) if all(published) else None,
-        prompts=sum(len({case.pair.instruction for case in each.cases}) for each in benchmarks),
+        prompts=sum(len(set(each.prompts)) for each in benchmarks),
         left_out=sum(each.left_out for each in benchmarks),
         truncated=sum(outcome.truncated for outcome in marks.outcomes),
         accuracy=marks.accuracy.estimate(),
@@ -203,29 +174,6 @@ def _subsets(benchmark: Benchmark, accuracy: _Scores) -> dict[str, Estimate]:
         values.append(value)
         prompts.append(prompt)
     return {name: bootstrap_macro_mean([parts[name]]) for name in sorted(parts)}
-
-
-def _behaviour(chances: Sequence[float], costs: Sequence[Cost]) -> Behaviour:
-    """`chances` are the verdicts' probabilities for the better response."""
-    binned: dict[int, list[float]] = defaultdict(list)
-    for chance in chances:
-        binned[min(_BINS - 1, int(abs(2 * chance - 1) * _BINS))].append(chance)
-    bins = [
-        Bin(fmean(max(chance, 1 - chance) for chance in members), fmean(map(credit, members)), len(members))
-        for _, members in sorted(binned.items())
-    ]
-    steps = None if any(cost.steps is None for cost in costs) else sum(cost.steps or 0 for cost in costs)
-    return Behaviour(
-        ties=chances.count(0.5),
-        calibration_error=sum(each.verdicts * abs(each.confidence - each.accuracy) for each in bins)
-        / len(chances),
-        brier=fmean((1 - chance) ** 2 for chance in chances),
-        bins=bins,
-        steps_per_rollout=None if steps is None else steps / max(1, sum(cost.rollouts for cost in costs)),
-        steps_per_pair=None if steps is None else steps / len(costs),
-        cap_hits=sum(cost.cap_hits for cost in costs),
-        seconds=sum(cost.seconds for cost in costs),
-    )
 
 
 def _consistent(outcome: Outcome) -> float:

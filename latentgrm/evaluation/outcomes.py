@@ -39,3 +39,11 @@ class Outcome:
     def from_row(cls, row: Mapping[str, Any]) -> "Outcome":
         costs = Cost(**row["orders_cost"]), Cost(**row["pooled_cost"])
         return cls(row["shown_first"], row["shown_second"], row["pooled"], *costs, row["truncated"])
+
+
+@dataclass(frozen=True)
+class Run:
+    """One judge's outcomes, for each case of each benchmark."""
+
+    judge: str
+    outcomes: dict[str, list[Outcome]]

@@ -101,7 +101,7 @@ def llmbar(row: Fields, subsets: tuple[str, ...]) -> list[Comparison]:
     """The authors' own layout, or the copy within RewardBench."""
     if "chosen" in row:
         return rewardbench(row, subsets)
-    if (label := str(_get(row, "label"))) not in ("1", "2"):
+    if (label := str(_get(row, "label")).removesuffix(".0")) not in ("1", "2"):
         raise InputError(f"label must be 1 or 2, not {label!r:.40}")
     pair = _pair(_get(row, "input"), _get(row, "output_1"), _get(row, "output_2"))
     return [Comparison(pair if label == "1" else pair.swapped())]
@@ -114,10 +114,12 @@ def _pair(instruction: Any, better: Any, worse: Any) -> Pair:
 def _get(fields: Any, name: str) -> Any:
     if not isinstance(fields, Mapping):
         raise InputError(f"expected an object that holds {name}, not {fields!r:.60}")
-    if fields.get(name) is None:
+    if name not in fields:
         raise InputError(
             f"this benchmark needs {name}, and the row has {', '.join(fields) or 'nothing':.200}"
         )
+    if fields[name] is None:
+        raise InputError(f"this benchmark needs {name}, which is null")
     return fields[name]
 
 

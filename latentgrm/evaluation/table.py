@@ -6,8 +6,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from latentgrm.evaluation.behaviour import Behaviour
 from latentgrm.evaluation.bootstrap import Estimate
-from latentgrm.evaluation.metrics import Behaviour, Result
+from latentgrm.evaluation.metrics import Result
+
+_FEW_PROMPTS = 30
 
 
 def print_results(results: Sequence[Result]) -> None:
@@ -92,6 +95,8 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
         notes = []
         if result.published_pairs not in (None, result.pairs):
             notes.append(f"{result.pairs:,} pairs, where the published set has {result.published_pairs:,}")
+        if result.prompts < _FEW_PROMPTS:
+            notes.append(f"intervals from fewer than {_FEW_PROMPTS} prompts are too narrow")
         counts = {
             "rows left out as ties or empty": result.left_out,
             "pairs shortened to fit": result.truncated,

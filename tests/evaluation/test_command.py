@@ -84,6 +84,16 @@ def test_verdicts_made_from_anything_else_are_refused_and_kept(command, backend,
     assert len(saved(tmp_path / "scores.jsonl")) == 1
 
 
+def test_a_server_may_not_change_its_judge(command, backend, monkeypatch):
+    source = scripted_judge(larger_number).source
+    source.identity = "first"
+    monkeypatch.setattr("latentgrm.judging.loading.open_source", lambda *_: source)
+    arguments = own("http://127.0.0.1:8000", "--verdicts", "run")
+    assert command(*arguments) == 0
+    source.identity = "second"
+    assert command(*arguments) == 2 and "another judge" in command.log
+
+
 def test_the_input_is_never_overwritten(command, backend, random_judge, tmp_path):
     assert command(*own(random_judge, "-o", "pairs.csv")) == 2
     assert (tmp_path / "pairs.csv").read_text() == CSV and not backend.batches

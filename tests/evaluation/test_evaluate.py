@@ -83,6 +83,12 @@ def test_pairs_of_one_prompt_are_resampled_together():
     assert (often.pairs, often.prompts, often.accuracy) == (180, 20, once.accuracy)
 
 
+def test_pairs_under_one_standing_instruction_are_resampled_one_by_one():
+    judge = by_rule(lambda pair: prefers_good(pair) * (-1 if "1" in pair.response_a + pair.response_b else 1))
+    (shared,), (distinct,) = evaluate(judge, data=rows(40, prompt="Sum up.")), evaluate(judge, data=rows(40))
+    assert shared.accuracy == distinct.accuracy and shared.accuracy.low < shared.accuracy.high
+
+
 def test_an_overlong_pair_stops_the_run_before_any_is_judged_or_is_shortened_and_counted():
     data = rows(3, rubric="Big.")
     data[2]["chosen"] = "9 " * 600
