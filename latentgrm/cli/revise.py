@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 class _Revising(RowJob["Case"]):
-    done, window = "revised", 16
+    done, window = "revised", 32
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)

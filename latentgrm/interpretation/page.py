@@ -19,7 +19,7 @@ from latentgrm.data.rubric import split_rubric
 from latentgrm.data.states import Criterion
 from latentgrm.data.trace import header_length, parse_trace
 from latentgrm.interpretation.explanation import Explanation
-from latentgrm.interpretation.top_tokens import LEAST_PERCENT_SHOWN, TOKENS_SHOWN, top_tokens
+from latentgrm.interpretation.top_tokens import LEAST_PERCENT_SHOWN, top_tokens
 from latentgrm.protocol import InputError
 
 # Controls, halves of characters, direction overrides and tag characters: a judge reads them, and a browser
@@ -50,6 +50,8 @@ class _Chart(NamedTuple):
     reach: float
     """The log-odds at the top, and their negative at the bottom."""
     ticks: range
+    verdict_height: float
+    """The verdict pools rollouts, so it need not lie on the curve."""
 
 
 def write_page(
@@ -78,7 +80,6 @@ def write_page(
         entries=entries,
         total=len(explanations),
         counts=Counter(mark for explanation in explanations for mark in _marks(explanation)),
-        tokens_shown=TOKENS_SHOWN,
         least_percent=LEAST_PERCENT_SHOWN,
     )
     try:
@@ -97,7 +98,7 @@ def _entry(
         "grid": _grid(explanation),
         "passages": _passages(explanation.text),
         "curve": curve,
-        "chart": _chart(curve),
+        "chart": _chart(curve, explanation.verdict.p_a),
         "latents": [
             [(label(token_id), percent) for token_id, percent in latent]
             for latent in top_tokens(explanation.thought)
@@ -139,13 +140,16 @@ def _passages(text: str) -> list[tuple[str, str]]:
     return passages
 
 
-def _chart(curve: list[float]) -> _Chart:
-    steps, reach = len(curve) - 1, _round_up(max(1.0, *map(abs, curve)), (1, 2, 3, 4, 6, 8, 10, 1.5))
-    points = [
-        (round(100 * step / max(steps, 1), 2), round(50 - 50 * log_odds / reach, 2))
-        for step, log_odds in enumerate(curve)
-    ]
-    return _Chart(points, reach, range(0, steps + 1, int(_round_up(max(1, steps / 6), (1, 2, 5, 10)))))
+def _chart(curve: list[float], p_a: float) -> _Chart:
+    steps, reach = len(curve) - 1, _round_up(max(1.0, *map(abs, curve)), (1, 1.5, 2, 3, 4, 6, 8, 10))
+    verdict = math.log(p_a / (1 - p_a)) if 0 < p_a < 1 else math.copysign(math.inf, p_a - 0.5)
+
+    def height(log_odds: float) -> float:
+        return round(50 - 50 * max(-1, min(1, log_odds / reach)), 2)
+
+    points = [(round(100 * step / max(steps, 1), 2), height(value)) for step, value in enumerate(curve)]
+    ticks = range(0, steps + 1, int(_round_up(max(1, steps / 6), (1, 2, 5, 10))))
+    return _Chart(points, reach, ticks, height(verdict))
 
 
 def _round_up(value: float, leading_digits: Iterable[float]) -> float:

@@ -185,7 +185,9 @@ class RevisionStudy:
             for explanation, own in zip(explanations, notes, strict=True)
             for feedback in own
         ]
-        done = dict(self.reviser.generate_each([(prompt, self.sampling) for prompt in prompts]))
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # Batches pad less.
+        requests = [(prompts[index], self.sampling) for index in order]
+        done = {order[place]: reply for place, reply in self.reviser.generate_each(requests)}
         width = len(self.feedback)
         replies = [[done[row * width + column] for column in range(width)] for row in range(len(cases))]
         submissions = list(map(_submissions, explanations, replies))

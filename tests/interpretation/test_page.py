@@ -106,10 +106,16 @@ def test_the_curve_is_to_scale_and_marks_where_the_verdict_was_given(page):
     root = page(replace(PLAIN, steps_after_verdict=3))
     assert root.find(".//polyline").get("points").split() == ["0,50", "25,62.5", "50,25", "75,12.5", "100,0"]
     assert [label.text for label in root.iter("text")][:5] == ["+4", "+2", "0", "−2", "−4"]
-    assert (root.find(".//circle").get("cx"), root.find(".//circle").get("cy")) == ("25.0%", "62.5%")
+    assert (root.find(".//circle").get("cx"), root.find(".//circle").get("cy")) == ("25.0%", "22.53%")  # ln 9
     assert having(root, "decided")[0].get("x1") == "25.0%"
     assert ["after" in latent.get("class") for latent in root.iter("li")] == [False, True, True, True]
     assert not having(page(PLAIN), "decided")
+
+
+def test_no_token_of_an_evenly_spread_latent_is_left_out(page):
+    thought = Trajectory.from_lists([list(range(10))], [[0.1] * 10], 10)
+    root = page(replace(PLAIN, thought=thought), curve=[0, 1], token_text=str)
+    assert [token.text for token in root.iter("code")] == list("0123456789")
 
 
 def test_latents_show_their_heaviest_tokens_first_with_nothing_invisible(page):

@@ -120,8 +120,8 @@ def test_a_reviser_that_spoils_everything_regresses_fully_and_cut_offs_are_count
 def test_the_four_prompts_differ_in_the_feedback_alone():
     reviser = Scripted(obedient)
     (made,) = study_of(reviser).revise_many(ROWS[:1])
-    feedback = [fields.pop("Feedback", None) for fields in reviser.asked]
-    assert feedback == [made.revised[kind].feedback for kind in FEEDBACK]
+    feedback = [made.revised[kind].feedback for kind in FEEDBACK]
+    assert {fields.pop("Feedback", None) for fields in reviser.asked} == set(feedback)
     assert reviser.asked == reviser.asked[:1] * 4 and reviser.asked[0]["Rubric"] == ROWS[0]["rubric"]
     assert feedback[1].endswith(parse_record(ROWS[0]).trace)
     assert feedback[2].splitlines()[1:] == [r'"\nDraft:\n" 75%, " red" 25%', r'"\nDraft:\n" 100%']
