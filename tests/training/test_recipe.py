@@ -1,22 +1,86 @@
-from pathlib import Path
-
 import pytest
 
+from latentgrm import shipped
+from latentgrm.cli import main
 from latentgrm.protocol import InputError
 from latentgrm.training.recipe import load_recipe
-from latentgrm.training.stage_config import stage_config, stage_names
+from latentgrm.training.stage_config import stage_config, stage_lora, stage_names
 
-RECIPES = Path(__file__).parents[2] / "recipes"
-DEMO, PAPER = RECIPES / "demo.yaml", RECIPES / "qwen3_8b.yaml"
+DEMO, PAPER = shipped.find_recipe("demo"), shipped.find_recipe("qwen3_8b")
 
 
-@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", shipped.recipes().values(), ids=lambda path: path.stem)
 def test_shipped_recipes_are_valid(path, tmp_path):
     recipe = load_recipe(path)
     configs = {name: stage_config(recipe, name, tmp_path, 8) for name in stage_names(recipe)}
     assert {"encoder", "decoder", "joint", "stage2"} <= configs.keys()
     if path.stem.startswith("qwen3"):
         assert "anchor" not in configs and configs["joint"].anchor_weight == 0
+
+
+@pytest.mark.parametrize(
+    ("stage", "epochs", "rate", "batch", "rank", "dropout"),
+    [
+        *((phase, 3, 3e-5, 64, 64, 0.1) for phase in ("encoder", "decoder", "joint")),
+        ("stage2", 9, 1e-5, 256, 64, 0.1),
+        ("interpreter", 2, 1e-5, 32, 32, 0.05),
+    ],
+)
+def test_the_papers_hyperparameters_reach_each_trainer(tmp_path, stage, epochs, rate, batch, rank, dropout):
+    recipe = load_recipe(PAPER)
+    args, lora = stage_config(recipe, stage, tmp_path, 8), stage_lora(recipe, stage)
+    assert (args.num_train_epochs, args.learning_rate, args.bf16, args.seed) == (epochs, rate, True, 42)
+    assert 8 * args.per_device_train_batch_size * args.gradient_accumulation_steps == batch
+    assert (lora.r, lora.lora_dropout) == (rank, dropout)
+
+
+@pytest.mark.parametrize("size", ["4", "8"])
+def test_the_qwen_recipes_differ_only_as_their_names_say(size):
+    def expected(name, overrides=""):
+        return load_recipe(PAPER, f"--model Qwen/Qwen3-{size}B --output_dir runs/{name} {overrides}".split())
+
+    name = f"qwen3_{size}b"
+    assert load_recipe(shipped.find_recipe(name)) == expected(name)
+    alone = "--verdict_only null --explicit null --interpreter null --interpreter_lora null"
+    fixed = expected(f"{name}_fixed", f"--chunking.method fixed {alone}")
+    assert load_recipe(shipped.find_recipe(f"{name}_fixed")) == fixed
+
+
+def test_a_users_file_comes_before_a_shipped_name_and_is_never_replaced_by_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "qwen3_8b").mkdir()  # As a run's folder may be called.
+    (tmp_path / "demo").write_text("seed: 1")
+    assert shipped.find_recipe("qwen3_8b") == PAPER
+    assert shipped.find_recipe("demo").read_text() == "seed: 1"
+    with pytest.raises(InputError, match="No such file"):
+        load_recipe(shipped.find_recipe("recipes/qwen3_8b.yaml"))
+    with pytest.raises(InputError, match="Did you mean 'qwen3_8b'"):
+        shipped.find_recipe("qwen3-8b")
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "file"),
+    [
+        ("train", "demo", "demo.yaml"),
+        ("train", "accelerate/ddp", "accelerate/ddp.yaml"),
+        ("self-improve", "cpu", "self_improve/cpu.yaml"),
+    ],
+)
+def test_a_shipped_file_is_printed_whole(capsys, command, name, file):
+    assert main([command, name, "--show"]) == 0
+    assert capsys.readouterr().out == (shipped.FOLDER / file).read_text()
+
+
+def test_self_improvement_finds_its_recipe_and_data_from_any_folder(tmp_path, monkeypatch):
+    from latentgrm.self_improvement import pipeline, prompts
+
+    read = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        pipeline, "self_improve", lambda recipe: read.extend(prompts.read_prompts(recipe.data))
+    )
+    assert main(["self-improve", "cpu"]) == 0
+    assert sum(map(len, read)) == 40
 
 
 def test_overrides_reach_their_stage_typed(tmp_path):
