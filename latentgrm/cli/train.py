@@ -9,6 +9,19 @@ from latentgrm import shipped
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_arguments(parser, "", "--seed 1 --stage2.learning_rate 1e-4")
+    parser.add_argument(
+        "--dry-run",
+        "--dry_run",
+        action="store_true",
+        help="check the recipe and its data, and print steps, memory and disk. It loads no weights",
+    )
+    parser.add_argument(
+        "--num-processes",
+        "--num_processes",
+        type=int,
+        metavar="N",
+        help="for --dry-run: the processes to plan for (default: one for each GPU)",
+    )
 
 
 def add_recipe_arguments(parser: argparse.ArgumentParser, group: str, example: str) -> None:
@@ -27,13 +40,25 @@ def run(args: argparse.Namespace) -> None:
     if args.show:
         return show(args, "")
 
+    if args.num_processes is not None and not args.dry_run:
+        args.command.error("--num-processes is for --dry-run. `accelerate launch` starts a run's processes")
+
     from latentgrm.training.recipe import load_recipe
 
     recipe = load_recipe(shipped.find_recipe(args.recipe), args.passed_on)
+    if args.dry_run:
+        from latentgrm.training.dry_run import dry_run
 
+        return dry_run(recipe, args.num_processes)
+
+    from latentgrm.training.launch import start_run
     from latentgrm.training.pipeline import train
+    from latentgrm.training.preflight import check_launch, check_recipe
 
     log_progress()
+    num_processes = start_run().num_processes
+    check_launch(num_processes)
+    check_recipe(recipe, num_processes)
     train(recipe)
 
 

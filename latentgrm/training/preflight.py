@@ -1,0 +1,53 @@
+"""Faults of a recipe or an installation that would otherwise show only after a download, or never."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterable
+
+import torch
+from transformers import Qwen3Config
+from transformers.integrations import integration_utils
+
+from latentgrm.chunking.syntax import load_pipeline
+from latentgrm.consensus import Majority, RadialConsensus, SemanticVoting
+from latentgrm.protocol import InputError
+from latentgrm.training.recipe import Recipe, refuse_unknown
+from latentgrm.training.stage_config import stage_config, stage_names
+
+_SET_BY_THE_TOKENIZER = {"vocab_size", "eos_token_id"}
+_METHODS = {"semantic-voting": SemanticVoting, "rcs": RadialConsensus, "majority": Majority}
+
+
+def check_recipe(recipe: Recipe, num_processes: int) -> None:
+    shape_keys = {field.name for field in dataclasses.fields(Qwen3Config)} - _SET_BY_THE_TOKENIZER
+    _check_keys("from_scratch", recipe.from_scratch or {}, shape_keys)
+    for name, keywords in recipe.rewards.funcs.items() if recipe.rewards else ():
+        _check_keys(f"rewards.funcs.{name}", keywords, inspect.signature(_METHODS[name]).parameters)
+    for stage in stage_names(recipe):
+        for tracker in stage_config(recipe, stage, recipe.output_dir, num_processes).report_to:
+            _check_keys(
+                f"`report_to` of the {stage} stage", [tracker], integration_utils.INTEGRATION_TO_CALLBACK
+            )
+            if not getattr(integration_utils, f"is_{tracker}_available", lambda: True)():
+                raise InputError(
+                    f"`report_to` of the {stage} stage names {tracker!r}, which is not installed"
+                )
+    # A run that only goes on from its chunked data needs no parser.
+    if recipe.chunking.method == "semantic" and not (recipe.output_dir / "data").exists():
+        load_pipeline(recipe.chunking.spacy_model)
+
+
+def check_launch(num_processes: int) -> None:
+    """TRL would refuse this too, but only when the first stage is about to train."""
+    if num_processes == 1 and (gpus := torch.cuda.device_count()) > 1:
+        raise InputError(
+            f"{gpus} GPUs are visible to one process. Choose one with CUDA_VISIBLE_DEVICES, or run "
+            f"`accelerate launch --multi_gpu --num_processes {gpus} -m latentgrm train ...`"
+        )
+
+
+def _check_keys(section: str, keys: Iterable[str], known: Iterable[str]) -> None:
+    try:
+        refuse_unknown(keys, sorted(known))
+    except InputError as error:
+        raise InputError(f"{section}: {error}") from None
