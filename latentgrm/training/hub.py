@@ -19,7 +19,7 @@ _MODEL_FILES = ["*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin
 
 
 def push_to_hub(folder: str | PathLike[str], repo_id: str, private: bool = True) -> str:
-    """Upload a judge's or an interpreter's folder in one commit, and return that commit's address."""
+    """Upload a judge's or an interpreter's folder as it is, and return the commit's address."""
     if not Path(folder).is_dir():
         raise InputError(f"{folder} is not a folder")
     JudgeSettings.from_config(read_config(str(folder)))
@@ -37,10 +37,11 @@ def push_to_hub(folder: str | PathLike[str], repo_id: str, private: bool = True)
 
 
 def prepare_repo(repo_id: str, private: bool) -> str:
-    """Create the repository if it is new, and return its full id."""
+    """Create the repository if it is new, make sure that it takes a push, and return its full id."""
     with _reporting_faults(repo_id):
         api = HfApi()
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        api.auth_check(repo_id, write=True)
         is_public = not api.model_info(repo_id).private
     if private and is_public:
         raise InputError(f"{repo_id} is public. Make it private, or publish with `private: false`.")

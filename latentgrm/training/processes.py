@@ -33,8 +33,9 @@ def reporting_a_full_disk() -> Iterator[None]:
         cause = next((cause for cause in _NO_ROOM if cause in text), None)
         if not cause and not any(sign in text for sign in _TORCH_WRITE_FAILED):
             raise
+        what = getattr(error, "filename", None) or "the run's files"
         raise InputError(
-            f"Cannot write the run's files: {cause or 'the disk is full or failing'}. Finished stages and "
+            f"Cannot write {what}: {cause or 'the disk is full or failing'}. Finished stages and "
             "whole checkpoints are intact. Make room, and run the same command again."
         ) from None
 

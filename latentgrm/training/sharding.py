@@ -19,6 +19,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from latentgrm.protocol import InputError
 
 Parts = dict[str, nn.Module | nn.Parameter]
+_HOOKS = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+"""FSDP leaves these on the owners of the weights that it shards."""
 
 
 class ShardedModel(nn.Module):
@@ -48,6 +50,9 @@ class ShardedModel(nn.Module):
         }
         self._whole: Parts = {**layers, **{name: w for name, w in outside.items() if w.requires_grad}}
         self._learning = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._hooks = {
+            module: {name: getattr(module, name).copy() for name in _HOOKS} for module in model.modules()
+        }
         model.to(device)
         self._move_whole("cpu")
 
@@ -79,8 +84,9 @@ class ShardedModel(nn.Module):
     def undo(self) -> None:
         """Leave the model whole, with its layers on the host."""
         self._gather()
-        for module in self.model.modules():  # `generate` would keep the processes in step.
-            vars(module).pop("_is_fsdp_managed_module", None)
+        for module, hooks in self._hooks.items():
+            vars(module).update(hooks)
+            vars(module).pop("_is_fsdp_managed_module", None)  # `generate` would keep the processes in step.
 
     def _gather(self) -> Parts:
         for module in self.modules():

@@ -47,7 +47,7 @@ _SET_BY_THE_PIPELINE = (
     "model_init_kwargs",
 )
 _SET_ELSEWHERE = {
-    "deepspeed": "choose it with `accelerate launch --config_file`",
+    **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config"), "choose it with `accelerate launch --config_file`"),
     "push_to_hub": "name a repository under `hub`, as in `hub: {judge: OWNER/NAME}`",
     "resume_from_checkpoint": "a rerun resumes by itself",
     "save_on_each_node": "all machines share the run's folder",

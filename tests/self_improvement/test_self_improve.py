@@ -147,6 +147,24 @@ def test_the_shipped_recipes_are_sound(path, method, tmp_path):
     )
 
 
+@pytest.mark.parametrize("method", ["svsi", "grpo"])
+def test_the_model_is_keyed_by_the_global_batch(recipe, monkeypatch, method):
+    def key(processes, *flags):
+        monkeypatch.setattr("latentgrm.self_improvement.pipeline.rank_and_count", lambda: (0, processes))
+        words = ["--method", method, "--sampling.n", "2", *flags]
+        return _Pipeline(read_recipe(SelfImprovementRecipe, recipe, words)).deciding_fields
+
+    fixed = ["--dpo.global_batch_size=8", "--grpo.global_batch_size=8", "--grpo.generation_batch_size=8"]
+    assert key(1) != key(2)
+    assert key(1, *fixed) == key(2, *fixed, "--dpo.per_device_train_batch_size=1")
+
+
+def test_fsdp_is_refused(recipe, monkeypatch, capsys):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    assert main(["self-improve", str(recipe)]) == 2
+    assert "does not run under FSDP" in capsys.readouterr().err
+
+
 def test_the_grpo_recipe_takes_a_step(recipe, random_judge, tmp_path, monkeypatch):
     flags = {
         "config": RECIPES / "grpo/eight_gpus.yaml",

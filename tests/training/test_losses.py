@@ -3,12 +3,18 @@ from collections import Counter
 import pytest
 import torch
 
+from latentgrm import Stage2Config, Stage2Trainer
+from latentgrm.training.autoencoder import TraceAutoencoder
 from latentgrm.training.examples import batches
-from latentgrm.training.stage1_trainer import draw_frontier
+from latentgrm.training.interpreter_trainer import InterpreterConfig, InterpreterTrainer
+from latentgrm.training.stage1_trainer import PHASES, draw_frontier
+from tests.tiny import random_backbone, task_settings
 from tests.training import naive
 from tests.training.helpers import (
     ONE_PLAIN_STEP,
+    QUIET,
     autoencoder,
+    lora,
     ragged_dataset,
     stage1,
     stage2,
@@ -87,6 +93,66 @@ def test_a_step_does_not_depend_on_batching_or_checkpointing(tmp_path, stage):
     whole = step(5, 1)
     for split in (step(1, 5), step(2, 3), step(3, 2, checkpointing=True)):  # Also uneven: 2 + 2 + 1.
         torch.testing.assert_close(split, whole, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("stage", ["anchor", "encoder", "decoder", "joint", "stage2", "interpreter"])
+def test_bfloat16_and_checkpointing_give_each_adapter_its_float32_gradient(tmp_path, tokenizer, stage):
+    def moves(dtype):
+        half = dtype == torch.bfloat16
+        # Every token but the end marker: at a cut-off, rounding could swap one token for another.
+        settings = task_settings(top_k=len(tokenizer) - 1)
+        backbone = random_backbone(initializer_range=0.05).bfloat16().to(dtype)
+        fields = ONE_PLAIN_STEP | {"bf16": half, "activation_checkpointing": half}
+        adapter = lora(lora_alpha=1)
+        if stage in PHASES:
+            torch.manual_seed(0)
+            trainer = stage1(tmp_path, TraceAutoencoder(backbone, settings, adapter), phase=stage, **fields)
+        else:
+            kind, config = (
+                (Stage2Trainer, Stage2Config)
+                if stage == "stage2"
+                else (InterpreterTrainer, InterpreterConfig)
+            )
+            args = config(str(tmp_path), **QUIET | fields)
+            trainer = kind(backbone, args, ragged_dataset(), None, tokenizer, settings, peft_config=adapter)
+        before = {name: weight.clone() for name, weight in trainer.model.named_parameters()}
+        return {name: weight - before[name] for name, weight in trained_weights(trainer).items()}
+
+    exact, rounded = moves(torch.float32), moves(torch.bfloat16)
+    halves = {"anchor": {"encoder", "slot"}, "encoder": {"encoder", "slot"}, "decoder": {"decoder"}}
+    halves["joint"] = {"encoder", "slot", "decoder"}
+    assert {name.split(".")[0] for name in rounded} == halves.get(stage, {"base_model"})
+    for name, move in rounded.items():
+        assert move.dtype == torch.float32
+        assert 0 < (move - exact[name]).norm() < 0.1 * exact[name].norm(), name
+
+
+@pytest.mark.parametrize("phase", ["encoder", "decoder", "joint"])
+def test_checkpointing_keeps_no_layers_activations_in_either_half(tmp_path, phase):
+    def kept(checkpointing):
+        model = autoencoder(use_lora=True, intermediate_size=123)
+        trainer = stage1(tmp_path, model, phase=phase)
+        if checkpointing:
+            model.activation_checkpointing_enable()
+        model.train()
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda saved: shapes.append(saved.shape), lambda _: None
+        ):
+            trainer.example_losses(EXAMPLES, epoch=0)
+        return sum(123 in shape for shape in shapes)
+
+    assert kept(checkpointing=False) > 0 == kept(checkpointing=True)
+
+
+def test_a_frozen_half_applies_no_dropout(tmp_path):
+    model = TraceAutoencoder(random_backbone(attention_dropout=0.5), task_settings(), lora(lora_dropout=0.5))
+    trainer = stage1(tmp_path, model, phase="encoder")
+    model.activation_checkpointing_enable()
+    model.train()
+    latents = [example.latents for example in EXAMPLES]
+    assert torch.equal(*(model.reconstruction_loss(EXAMPLES, latents, 1) for _ in range(2)))
+    assert not torch.equal(*(trainer.example_losses(EXAMPLES, 0)["loss"] for _ in range(2)))
 
 
 @pytest.mark.parametrize("use_lora", [False, True])
