@@ -157,7 +157,7 @@ def _texts(row: Mapping[str, Any], first: str, second: str) -> tuple[str, str, s
     if prompt:
         return instruction_text(row[prompt], prompt), text_a, text_b
     if first != "chosen" or not (end := _implicit_prompt_end(row, text_a, text_b)):
-        raise _missing(["instruction"], row)
+        raise _missing(["prompt" if "prompt" in row else "instruction"], row)
     return text_a[:end].removesuffix(_ASSISTANT_MARK).strip(), text_a[end:].lstrip(), text_b[end:].lstrip()
 
 
@@ -184,6 +184,8 @@ def _implicit_prompt_end(row: Mapping[str, Any], chosen: str, rejected: str) -> 
     if _ASSISTANT_MARK in shared:
         return shared.rindex(_ASSISTANT_MARK) + len(_ASSISTANT_MARK)
     # Two answers often open alike. If another column may be the prompt, taking their opening would be wrong.
+    if "instruction" in row or "prompt" in row:
+        return 0
     for name, value in extra_fields(row).items():
         named_so = re.search("question|query|input|context|problem|task", str(name), re.IGNORECASE)
         prose = isinstance(value, str) and (" " in value.strip() or not value.isascii())

@@ -174,6 +174,7 @@ def test_ties_can_be_counted(change):
         ({"prompt": "Q", "chosen": "a", "rejected": "b", "judge": "A is good."}, "do not fix"),
         ({"question": "Sky", "chosen": "It is blue.", "rejected": "It is red."}, "--columns instruction="),
         ({"text": "The sky?", "chosen": "It is blue.", "rejected": "It is red."}, "--columns instruction="),
+        ({"prompt": None, "chosen": "It is blue.", "rejected": "It is red."}, "prompt: the value is null"),
         ({"chosen": [BLUE], "rejected": [GREEN]}, "missing instruction"),
         ({"prompt": "Q", "chosen": [SKY, BLUE], "rejected": [user("Sea?"), BLUE]}, "same conversation"),
         (["Q", "a", "b"], "expected an object"),
