@@ -130,13 +130,16 @@ def _conclude(results: "Annotations", output: str | None) -> None:
             "With -o, the same command asks for those alone"
         )
     if not results.train:
-        last = "".join(f" The last: {row['row']}: {row['detail']:.300}" for row in results.dropped[-1:])
+        last = "".join(
+            f" The last: {row['row']}: {row['reason']}: {row['detail']!r:.300}"
+            for row in results.dropped[-1:]
+        )
         raise InputError(f"no pair is left to train on.{last}")
     if output:
         flags = []
         for part in ("train", "validation", "test"):
             flags += [f"--data.{part}", str(part_path(Path(output), part))] if getattr(results, part) else []
-        flags += ["--judge.rubric_source", results.rubric_source] if results.rubric_source else []
+        flags += ["--judge.rubric_source", results.rubric_source or "the training data"]
         _say(f"Next: latentgrm train RECIPE {shlex.join(flags)}")
 
 

@@ -118,7 +118,7 @@ def run(args: argparse.Namespace) -> None:
     faults.raise_if_any(len(items), "Their output lines hold an `error`; every other row is judged.")
 
 
-def _judge_and_write(items: "Spool", settings: str, faults: Faults, args: argparse.Namespace) -> None:
+def _judge_and_write(items: "Spool[Item]", settings: str, faults: Faults, args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from latentgrm.cli.resume import Fingerprint, open_results

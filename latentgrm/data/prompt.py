@@ -47,7 +47,8 @@ class MissingRubricError(InputError):
     def of(cls, source: str) -> "MissingRubricError":
         return cls(
             "no rubric, and this judge reads one. Give it as `rubric`, or name a model or an address to "
-            f"write it with `rubric_model` (--rubric-model). {_SOURCE_IS}{json.dumps(source)}"
+            "write it: `rubric_model` (--rubric-model) for judging, `latentgrm annotate` for training. "
+            f"{_SOURCE_IS}{json.dumps(source)}"
         )
 
     @staticmethod

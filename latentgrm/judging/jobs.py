@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import IO, Any, Generic, TypeVar
 
 from latentgrm.data.files import Row
 from latentgrm.data.records import Label, is_preference, parse_labelled, passed_through
@@ -18,6 +18,8 @@ from latentgrm.judging.judge import LatentJudge
 from latentgrm.judging.rubrics import lacks_rubric
 from latentgrm.judging.trajectories import COLUMN, SavedVerdict
 from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
+
+T = TypeVar("T")
 
 _OUTPUT_FIELDS = {
     *Verdict.__annotations__,
@@ -64,8 +66,7 @@ class Item:
         if self.verdict is None:
             return {**self.extras, "error": self.error}
         if self.pair and options.trajectories:
-            pair = replace(self.pair, rubric=self.verdict.rubric or self.pair.rubric)
-            result = self.extras | SavedVerdict.of(identity, pair, self.verdict, options).to_row()
+            result = self.extras | SavedVerdict.of(identity, self.pair, self.verdict, options).to_row()
         else:
             result = self.extras | self.verdict.to_dict()
         if self.is_preference:
@@ -81,10 +82,10 @@ def short_digest(value: Any) -> str:
     return hashlib.blake2b(text.encode(), digest_size=5).hexdigest()
 
 
-class Spool:
+class Spool(Generic[T]):
     """Items in a file, which can be gone through again, one pass at a time."""
 
-    def __init__(self, items: Iterable[Item], file: IO[bytes]) -> None:
+    def __init__(self, items: Iterable[T], file: IO[bytes]) -> None:
         self._file, self._count = file, 0
         for item in items:
             pickle.dump(item, file)
@@ -93,14 +94,14 @@ class Spool:
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[T]:
         self._file.seek(0)
         for _ in range(self._count):
             yield pickle.load(self._file)
 
 
 @contextmanager
-def spooled(items: Iterable[Item]) -> Iterator[Spool]:
+def spooled(items: Iterable[T]) -> Iterator[Spool[T]]:
     """Keep items in a nameless temporary file. The source is read once, so it may be a pipe, or change."""
     with TemporaryFile() as file:
         yield Spool(items, file)

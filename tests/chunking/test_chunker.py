@@ -2,6 +2,7 @@ import json
 import math
 import os
 import random
+import re
 import subprocess
 import sys
 from itertools import accumulate, count, islice
@@ -17,7 +18,7 @@ from latentgrm.data import task
 from latentgrm.data.files import read_records
 from latentgrm.data.prompt import text_tokenizer
 from latentgrm.data.records import parse_record
-from latentgrm.data.trace import MARKER, split_blocks
+from latentgrm.data.trace import MARKER, parse_trace, split_blocks
 from latentgrm.protocol import InputError
 
 TRACES = [parse_record(row).trace for row in task.generate_records(40, seed=1)]
@@ -105,6 +106,21 @@ def test_any_text_gets_its_exact_budget_and_loses_nothing(tokenizer, method, rat
     chunker = Chunker(tokenizer, rate, method)
     for trace, chunked in zip(traces, chunker.chunk_many(traces), strict=True):
         assert_exact_and_lossless(chunked, trace, rate)
+
+
+def test_any_code_points_survive_the_parser_and_the_chunker(tokenizer):
+    rng = random.Random(1)
+
+    def piece():
+        if rng.random() < 0.2:
+            return rng.choice([*TRACES[0].splitlines(), *"\n\n\n\n\n    "])
+        return chr(rng.randrange(rng.choice([0x80, 0x800, 0x3100, 0x10000, 0x110000])))
+
+    traces = ["".join(piece() for _ in range(rng.randrange(60))) for _ in range(150)]
+    for trace, chunked in zip(traces, Chunker(tokenizer).chunk_many(traces), strict=True):
+        assert_exact_and_lossless(chunked, trace, 8)
+        assert "".join(part.text for part in parse_trace(trace)) == trace
+        assert tokenizer.decode(chunked.token_ids) == re.sub("[\ud800-\udfff]", "\ufffd", trace)
 
 
 @pytest.mark.parametrize("paragraph", ["red\n\n", "It is red and blue.\n\n"])
