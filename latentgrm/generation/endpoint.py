@@ -100,13 +100,20 @@ class EndpointChat(ChatModel):
         ).strip()
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{self.key_variable} holds a character that an HTTP header cannot carry")
-        account = ("OpenAI-Organization", "OpenAI-Project")
+        # The client adds what the environment holds for OpenAI to the requests for any host.
+        custom = os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+        account = [
+            "OpenAI-Organization",
+            "OpenAI-Project",
+            *(line.partition(":")[0].strip() for line in custom),
+        ]
+        withheld = {name: openai.omit for name in account if name and name.lower() != "authorization"}
         return openai.OpenAI(
             base_url=self.url,
             api_key=key or "none",
             timeout=self.timeout,
             max_retries=self.retries,
-            default_headers=None if is_openai else dict.fromkeys(account, openai.omit),
+            default_headers=None if is_openai else withheld | {"Authorization": f"Bearer {key or 'none'}"},
             # A proxy named in the environment cannot reach this machine's loopback.
             http_client=openai.DefaultHttpxClient(
                 trust_env=address.hostname not in ("localhost", "127.0.0.1", "::1")

@@ -20,6 +20,9 @@ def endpoint():
 
 def test_an_endpoint_gives_n_replies_in_order_and_never_gets_openais_key(endpoint, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "for-openai-only")
+    monkeypatch.setenv(
+        "OPENAI_CUSTOM_HEADERS", "authorization: Bearer for-openai-only\nX-Team: for-openai-only"
+    )
     chat = open_chat_model(endpoint.url)
     replies = chat.generate(["a", [{"role": "user", "content": "b..."}]], Sampling(n=2, temperature=1))
     assert [[(reply.text, reply.finished) for reply in own] for own in replies] == [
@@ -27,6 +30,7 @@ def test_an_endpoint_gives_n_replies_in_order_and_never_gets_openais_key(endpoin
         [("B...", False)] * 2,
     ]
     assert {(body["model"], key) for body, key in endpoint.requests} == {("tiny", "Bearer none")}
+    assert "for-openai-only" not in str(endpoint.headers)
 
 
 @pytest.mark.parametrize(("status", "kind"), [(401, InputError), (400, InputError), (500, ConnectionError)])
