@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from latentgrm.annotation.job import annotate as annotate
     from latentgrm.interpretation.explainer import Explainer as Explainer
     from latentgrm.judging.judge import LatentJudge as LatentJudge
     from latentgrm.protocol import InputError as InputError
@@ -31,6 +32,7 @@ _HOMES = {
     "Stage2Config": "training.stage2_trainer",
     "Stage2Trainer": "training.stage2_trainer",
     "Verdict": "protocol",
+    "annotate": "annotation.job",
 }
 __all__ = list(_HOMES)
 

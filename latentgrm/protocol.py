@@ -1,5 +1,6 @@
 """What crosses a process boundary: a judge's saved settings, requests and verdicts. No torch."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -23,6 +24,15 @@ Reasoning = Literal["latent", "explicit", "none"]
 
 class InputError(ValueError):
     """A fault in what the user gave. The message names the cause, and is shown without a traceback."""
+
+
+def caught(check: Callable[..., object], *args: Any) -> InputError | None:
+    """What a check raises, as a value."""
+    try:
+        check(*args)
+    except InputError as error:
+        return error
+    return None
 
 
 @dataclass(frozen=True)

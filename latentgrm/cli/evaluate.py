@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from latentgrm.cli.judge import add_judge_arguments
+from latentgrm.cli.judge_arguments import add_judge_arguments
 from latentgrm.cli.output import add_output_argument, open_output
 from latentgrm.protocol import InputError
 

@@ -11,7 +11,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from latentgrm.cli.judge import _settings_digest, backend_options, judge_options, load_judge
+from latentgrm.cli.judge_arguments import (
+    backend_options,
+    check_truncation,
+    judge_options,
+    load_judge,
+    options_digest,
+)
 from latentgrm.cli.resume import Fingerprint, ResumableFile, Stream, open_results
 from latentgrm.data.files import read_rows
 from latentgrm.evaluation.benchmarks import DOMAINS, RUBRICS_SUFFIX, Benchmark, Case
@@ -28,8 +34,8 @@ from latentgrm.evaluation.outcomes import Outcome, Run
 from latentgrm.evaluation.prompted import TEMPLATE, is_chat_model, prompted_judge
 from latentgrm.generation import ChatJudge, RubricWriter, Sampling
 from latentgrm.generation.chat import is_url
-from latentgrm.judging.identity import judge_identity
-from latentgrm.judging.jobs import SOUND_PAIR, short_digest
+from latentgrm.judging.each import served_identity
+from latentgrm.judging.identity import judge_identity, short_digest
 from latentgrm.protocol import InputError
 
 _CHAT = "chat:"
@@ -100,12 +106,11 @@ class LiveRun:
             self.identity = self._chat_judge().chat.source
         else:  # Only a server's answer tells which judge it runs.
             self.server = load_judge(args)
-            self.server.compare_many([SOUND_PAIR])
-            self.identity = self.server.source.identity
+            self.identity = served_identity(self.server)
         prompting = [TEMPLATE, self.writes and args.reply_tokens] if self.is_prompted else None
         self.job = {
             "another judge": short_digest(self.identity),
-            "other options": short_digest([_settings_digest(args), prompting, args.rubric_model]),
+            "other options": short_digest([options_digest(args), prompting, args.rubric_model]),
         }
 
     def complete(self) -> Run:
@@ -114,8 +119,7 @@ class LiveRun:
             files = {name: stack.enter_context(self._results(name + _VERDICTS)) for name in self.cases}
             for name, file in files.items():
                 for _, row in file.finished_rows(map(self._fingerprint, self.cases[name])):
-                    if row["truncated"] and not self.args.truncate:
-                        raise InputError(f"{self.folder} was made with --truncate. Give that option again")
+                    check_truncation(self.args, row, self.folder)
                     outcomes[name].append(Outcome.from_row(row))
             pending = {
                 name: rest for name, cases in self.cases.items() if (rest := cases[len(outcomes[name]) :])

@@ -8,9 +8,16 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from latentgrm.cli.judge import add_judge_arguments, backend_options, judge_options
+from latentgrm.cli.judge_arguments import (
+    add_judge_arguments,
+    backend_options,
+    check_truncation,
+    judge_options,
+    options_digest,
+)
 from latentgrm.cli.output import refuse_overwrite
-from latentgrm.cli.row_job import Result, RowJob, add_row_arguments, short_digest
+from latentgrm.cli.row_job import Result, RowJob, add_row_arguments
+from latentgrm.judging.identity import judge_identity, short_digest
 from latentgrm.protocol import InputError, Pair, Verdict
 
 if TYPE_CHECKING:
@@ -57,6 +64,7 @@ class _Explaining(RowJob["Pair | SavedVerdict"]):
         self.counts: Counter[str] = Counter()
         self.explainer: Any = None
         self.on_page: list[Any] = []
+        self.titles: list[str] = []
 
     def parse(self, fields: Result) -> "Pair | SavedVerdict":
         from latentgrm.data.records import parse_labelled
@@ -71,13 +79,9 @@ class _Explaining(RowJob["Pair | SavedVerdict"]):
         return super().extras({name: value for name, value in fields.items() if name not in own})
 
     def identify(self) -> dict[str, str]:
-        from latentgrm.judging.identity import judge_identity
-
-        args, backend = self.args, backend_options(self.args)
-        options = [asdict(self.options), args.rubric_model, args.backend, backend.get("dtype", "auto")]
         return {
             "another judge or interpreter": short_digest(list(map(judge_identity, self.models))),
-            "other options": short_digest(options),
+            "other options": short_digest([options_digest(self.args), self.args.rubric_model]),
         }
 
     def load(self) -> None:
@@ -91,26 +95,25 @@ class _Explaining(RowJob["Pair | SavedVerdict"]):
             )
 
     def check(self, task: "Pair | SavedVerdict") -> InputError | None:
-        try:
-            self.explainer.check(task)
-        except InputError as error:
-            return error
-        return None
+        return self.explainer.fault_of(task)
 
     def answer(self, tasks: list["Pair | SavedVerdict"]) -> Iterable[Result | InputError]:
         outcomes = self.explainer.explain_each(tasks)
         self._keep_for_page(outcome for outcome in outcomes if not isinstance(outcome, InputError))
         return [outcome if isinstance(outcome, InputError) else outcome.to_dict() for outcome in outcomes]
 
-    def resume(self, task: "Pair | SavedVerdict", result: Mapping[str, Any]) -> None:
+    def resume(self, task: "Pair | SavedVerdict", result: Mapping[str, Any], location: str) -> None:
         """A result holds no thought, so the page's rows are explained again."""
         if isinstance(task, Pair):
+            check_truncation(self.args, result, self.args.output)
             task = replace(task, rubric=result.get("rubric", task.rubric))
         self._keep_for_page([task])
-        super().resume(task, result)
+        super().resume(task, result, location)
 
-    def count(self, task: "Pair | SavedVerdict", result: Mapping[str, Any]) -> None:
+    def count(self, task: "Pair | SavedVerdict", result: Mapping[str, Any], location: str) -> None:
         self.counts.update(["Pairs explained", *(words for flag, words in _FLAGS.items() if result[flag])])
+        if len(self.titles) < len(self.on_page):
+            self.titles.append(location.removeprefix(f"{self.args.file}, ").capitalize())
         if self.args.print:
             verdict = f"Response {result['winner']} wins" if result["winner"] else "A tie"
             print(f"\n{verdict} (p_a {result['p_a']:.3f}).\n\n{result['explanation']}\n", file=sys.stderr)
@@ -125,7 +128,7 @@ class _Explaining(RowJob["Pair | SavedVerdict"]):
             self.load()
         again = iter(self.explainer.explain_many(t for t in self.on_page if not isinstance(t, Explanation)))
         shown = [item if isinstance(item, Explanation) else next(again) for item in self.on_page]
-        self.explainer.write_page(self.args.html, shown)
+        self.explainer.write_page(self.args.html, shown, self.titles)
         part = "" if len(shown) == self.counts["Pairs explained"] else f", with {len(shown):,} of them"
         print(f"The page{part}: {self.args.html}", file=sys.stderr)
 

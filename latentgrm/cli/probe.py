@@ -3,12 +3,12 @@
 import argparse
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from latentgrm.cli.judge import backend_options, judge_options, load_judge
-from latentgrm.cli.row_job import Result, RowJob, add_row_arguments, short_digest
-from latentgrm.protocol import InputError
+from latentgrm.cli.judge_arguments import add_backend_arguments, load_judge, options_digest
+from latentgrm.cli.row_job import Result, RowJob, add_row_arguments
+from latentgrm.judging.identity import judge_identity, short_digest
+from latentgrm.protocol import InputError, caught
 
 if TYPE_CHECKING:
     from latentgrm.interpretation.edits import Case
@@ -27,12 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--keep-reasoning", action="store_true", help="also judge responses' <think> blocks")
     parser.add_argument("--max-steps", type=int, metavar="N", help="lower the judge's cap on latent steps")
-    parser.add_argument("--backend", choices=list(_WINDOWS), default="transformers")
-    parser.add_argument(
-        "--backend-option", action="append", default=[], metavar="KEY=VALUE", help="as in judge"
-    )
-    parser.add_argument("--device", help="for Transformers: cpu, cuda, cuda:1, ...")
-    parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16", "float16"])
+    add_backend_arguments(parser)
     parser.set_defaults(rubric_model=None)  # An edit is to a rubric that the row gives.
     parser.epilog = f"An edit is in the columns criterion, paraphrase, edit and favours. {parser.epilog}"
 
@@ -64,13 +59,10 @@ class _Probing(RowJob["Case"]):
         return super().extras({name: value for name, value in fields.items() if not column_name(name)})
 
     def identify(self) -> dict[str, str]:
-        from latentgrm.judging.identity import judge_identity
-
-        args, backend = self.args, backend_options(self.args)
-        numerics = [args.backend, backend.get("dtype", "auto"), backend.get("quantization")]
+        args = self.args
         return {
             "another judge": short_digest(judge_identity(args.model)),
-            "other options": short_digest([asdict(judge_options(args)), args.leave_one_out, numerics]),
+            "other options": short_digest([options_digest(args), args.leave_one_out]),
         }
 
     def load(self) -> None:
@@ -82,18 +74,14 @@ class _Probing(RowJob["Case"]):
     def check(self, task: "Case") -> InputError | None:
         from latentgrm.interpretation.probe import check_case
 
-        try:
-            check_case(self.judge, task, self.args.leave_one_out)
-        except InputError as error:
-            return error
-        return None
+        return caught(check_case, self.judge, task, self.args.leave_one_out)
 
     def answer(self, tasks: list["Case"]) -> Iterable[Result]:
         from latentgrm.interpretation.probe import probe_pairs
 
         return [probe.to_dict() for probe in probe_pairs(self.judge, tasks, self.args.leave_one_out)]
 
-    def count(self, task: "Case", result: Mapping[str, Any]) -> None:
+    def count(self, task: "Case", result: Mapping[str, Any], location: str) -> None:
         self.summary.add(task.pair.instruction, result)
 
     def finish(self) -> None:

@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from latentgrm.cli.row_job import Result, RowJob, add_row_arguments, short_digest
-from latentgrm.protocol import InputError
+from latentgrm.cli.row_job import Result, RowJob, add_row_arguments
+from latentgrm.judging.identity import judge_identity, short_digest
+from latentgrm.protocol import InputError, caught
 
 if TYPE_CHECKING:
     from latentgrm.interpretation.revision import Case, Revision
@@ -61,7 +62,6 @@ class _Revising(RowJob["Case"]):
 
     def identify(self) -> dict[str, str]:
         from latentgrm.interpretation.explainer import find_models
-        from latentgrm.judging.identity import judge_identity
 
         models = filter(None, [*find_models(self.args.model), self.explicit_judge])
         return {
@@ -80,11 +80,7 @@ class _Revising(RowJob["Case"]):
         self.study = RevisionStudy(explainer, self.reviser, self.scorer, *options)
 
     def check(self, task: "Case") -> InputError | None:
-        try:
-            self.study.check(task)
-        except InputError as error:
-            return error
-        return None
+        return caught(self.study.check, task)
 
     def answer(self, tasks: list["Case"]) -> Iterable[Result | InputError]:
         return [
@@ -92,7 +88,7 @@ class _Revising(RowJob["Case"]):
             for outcome in self.study.revise_each(tasks)
         ]
 
-    def count(self, task: "Case", result: Mapping[str, Any]) -> None:
+    def count(self, task: "Case", result: Mapping[str, Any], location: str) -> None:
         from latentgrm.interpretation.revision import Revision
 
         self.revisions.append(Revision.from_dict(result))

@@ -4,8 +4,6 @@ Memory stays bounded, results are written as they come, and with `-o` a rerun do
 """
 
 import argparse
-import hashlib
-import json
 import pickle
 from abc import ABC, abstractmethod
 from collections import deque
@@ -18,6 +16,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any, Generic, TypeVar
 
 from latentgrm.cli.output import Faults, add_input_arguments, add_output_argument, refuse_overwrite
+from latentgrm.judging.identity import short_digest
 from latentgrm.protocol import InputError
 
 T = TypeVar("T")
@@ -30,11 +29,6 @@ def add_row_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="do nothing if any row is bad")
     parser.add_argument("--window", type=int, metavar="N", help="rows between two writes")
     parser.epilog = "With -o, the same command resumes a run that was stopped, and retries its bad rows."
-
-
-def short_digest(value: Any) -> str:
-    text = json.dumps(value, sort_keys=True, default=repr)
-    return hashlib.blake2b(text.encode(), digest_size=5).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -71,7 +65,7 @@ class _Spool(Generic[T]):
 
 
 class RowJob(ABC, Generic[T]):
-    """A task is a dataclass, or anything else that pickles and whose `repr` shows all of it."""
+    """A task is a dataclass of all that the row gives."""
 
     done: str
     """As in "Nothing was judged"."""
@@ -116,11 +110,11 @@ class RowJob(ABC, Generic[T]):
         """Digests of the options that matter to some rows only."""
         return {}
 
-    def resume(self, task: T, result: Mapping[str, Any]) -> None:
+    def resume(self, task: T, result: Mapping[str, Any], location: str) -> None:
         """Take note of a result of an earlier run."""
-        self.count(task, result)
+        self.count(task, result, location)
 
-    def count(self, task: T, result: Mapping[str, Any]) -> None:
+    def count(self, task: T, result: Mapping[str, Any], location: str) -> None:
         """Take note of a result, for `finish`."""
 
     def finish(self) -> None:
@@ -157,7 +151,7 @@ class RowJob(ABC, Generic[T]):
         for index, result in results.finished_rows(map(fingerprint, items)):
             finished[index] = True
             if (task := last_read[0].task) is not None:
-                self.resume(task, result)
+                self.resume(task, result, last_read[0].location)
         done = sum(finished)
         pending: Iterable[Item[T]] = (item for item in items if not finished[item.index])
         if done + self._faults.count < total:
@@ -169,7 +163,7 @@ class RowJob(ABC, Generic[T]):
             row = item.extras | (item.result or {"error": item.error})
             results.write(item.index, row, fingerprint(item))
             if item.task is not None:
-                self.count(item.task, row)
+                self.count(item.task, row, item.location)
 
     def _item(self, index: int, row: Any) -> Item[T]:
         item: Item[T] = Item(index, row.location, self.extras(row.fields))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from latentgrm.cli.judge import add_judge_arguments, backend_options, load_judge
+from latentgrm.cli.judge_arguments import add_judge_arguments, backend_options, load_judge
 from latentgrm.cli.output import Faults, add_input_arguments, add_output_argument, open_output
 from latentgrm.protocol import InputError
 

@@ -13,7 +13,7 @@ from latentgrm.data.files import Row, Source, given_rows, read_rows
 from latentgrm.data.labels import TieError
 from latentgrm.data.records import rubric_text
 from latentgrm.evaluation import schemas
-from latentgrm.judging.jobs import short_digest
+from latentgrm.judging.identity import short_digest
 from latentgrm.protocol import InputError, Pair
 
 Data = Source | Sequence[schemas.Fields]

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -34,7 +34,7 @@ class ChatJudge:
     def rate_many(self, items: Sequence[tuple[str, str, str | None]]) -> list[float]:
         """From 0 to 1, for each prompt, response and rubric."""
         prompts = [
-            _message(_RATE, {"Instruction": prompt, "Rubric": rubric, "Response": response}, _RATE_REPLY)
+            task_message(_RATE, {"Instruction": prompt, "Rubric": rubric, "Response": response}, _RATE_REPLY)
             for prompt, response, rubric in items
         ]
         return [
@@ -91,9 +91,12 @@ def comparison_message(pair: Pair, reply: str = _COMPARE_REPLY) -> str:
         "Response A": pair.response_a,
         "Response B": pair.response_b,
     }
-    return _message(_COMPARE, fields, reply)
+    return task_message(_COMPARE, fields, reply)
 
 
-def _message(task: str, fields: dict[str, str | None], reply: str) -> str:
-    sections = (f"{heading}:\n{_quote(text)}" for heading, text in fields.items() if text is not None)
+def task_message(
+    task: str, fields: dict[str, str | None], reply: str, quote: Callable[[str], str] = _quote
+) -> str:
+    """Fields under their headings, between a task and how to reply. `quote` keeps a field from adding one."""
+    sections = (f"{heading}:\n{quote(text)}" for heading, text in fields.items() if text is not None)
     return "\n\n".join([task, *sections, f"Your reply:\n{reply}"])

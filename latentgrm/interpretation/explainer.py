@@ -14,6 +14,7 @@ from latentgrm.data.truncation import shorten
 from latentgrm.interpretation.explanation import Explanation
 from latentgrm.interpretation.interpreter import Interpreter, read_interpreter_entry
 from latentgrm.interpretation.readout import local_source, log_odds_along
+from latentgrm.judging.each import decide_each, fault_of
 from latentgrm.judging.identity import difference
 from latentgrm.judging.judge import LatentJudge, Row, Rubric
 from latentgrm.judging.loading import read_config
@@ -22,7 +23,7 @@ from latentgrm.judging.plan import RolloutRequest, single_round
 from latentgrm.judging.rubrics import RubricModel
 from latentgrm.judging.trajectories import SavedVerdict
 from latentgrm.latent import Trajectory
-from latentgrm.protocol import InputError, JudgeOptions, Pair, Thought, Verdict
+from latentgrm.protocol import InputError, JudgeOptions, Pair, Thought, Verdict, caught
 
 Task = Pair | SavedVerdict
 
@@ -98,9 +99,11 @@ class Explainer:
         for index, record in enumerate(records):
             try:
                 tasks.append(record if isinstance(record, SavedVerdict) else parse_pair(record))
-                self.check(tasks[-1], **options)
+                fault = self.fault_of(tasks[-1], **options)
             except InputError as error:
-                raise InputError(f"pair {index}: {error}") from None
+                fault = error
+            if fault:
+                raise InputError(f"pair {index}: {fault}")
         explanations = []
         for index, outcome in enumerate(self.explain_each(tasks, **options)):
             if isinstance(outcome, InputError):
@@ -109,29 +112,24 @@ class Explainer:
         return explanations
 
     def explain_each(self, tasks: Sequence[Task], **options: Any) -> list[Explanation | InputError]:
-        """For tasks that have passed `check`. One whose rubric cannot be written gets its error."""
-        chosen = replace(self.judge.options, **options | {"trajectories": True})
-        outcomes: dict[int, Any] = dict(enumerate(tasks))
-        given = {index: task for index, task in outcomes.items() if isinstance(task, Pair)}
-        for index, filled in zip(given, self.judge.rubrics.fill(list(given.values())), strict=True):
-            try:
-                if isinstance(filled, Pair) and filled != given[index]:
-                    self._source.check(filled, chosen)  # With its new rubric, it may be too long.
-            except InputError as error:
-                filled = error
-            outcomes[index] = filled
-        pairs = {index: pair for index, pair in outcomes.items() if isinstance(pair, Pair)}
-        for index, verdict in zip(pairs, self._source.decide(list(pairs.values()), chosen), strict=True):
-            written = None if pairs[index] == given[index] else pairs[index].rubric
-            verdict = replace(verdict, rubric=written)
-            outcomes[index] = SavedVerdict.of(self._source.identity, pairs[index], verdict, chosen)
+        """For tasks without a fault. One whose rubric cannot be written gets its error."""
+        options |= {"trajectories": True}
+        chosen, outcomes = replace(self.judge.options, **options), dict[int, Any](enumerate(tasks))
+        pairs = {index: task for index, task in outcomes.items() if isinstance(task, Pair)}
+        for index, made in zip(pairs, decide_each(self.judge, [*pairs.values()], **options), strict=True):
+            outcomes[index] = made
+            if isinstance(made, Verdict):
+                outcomes[index] = SavedVerdict.of(self._source.identity, pairs[index], made, chosen)
         saved = {index: item for index, item in outcomes.items() if isinstance(item, SavedVerdict)}
         return list((outcomes | dict(zip(saved, self._read(list(saved.values())), strict=True))).values())
 
-    def check(self, task: Task, **options: Any) -> None:
-        """Raise `InputError` if a pair is unfit, or if this judge cannot have thought a saved verdict."""
+    def fault_of(self, task: Task, **options: Any) -> InputError | None:
+        """Why a pair is unfit, or why this judge cannot have thought a saved verdict."""
         if isinstance(task, Pair):
-            return self.judge.rubrics.check(task, replace(self.judge.options, **options))
+            return fault_of(self.judge, task, **options)
+        return caught(self._check_saved, task)
+
+    def _check_saved(self, task: SavedVerdict) -> None:
         task.check_judge(self._source.identity)
         self._source.check(task.pair, JudgeOptions(**task.options))
         settings = self._source.encoder.settings

@@ -30,6 +30,7 @@ class Fidelity:
     vector_exact: float | None
     """Records with every state right, among those in which every criterion has one."""
     fully_marked_records: int
+    same_text: float
     rouge_l: float
     bertscore: float | None
     names_winner: float
@@ -75,6 +76,7 @@ def score_texts(
         marked_criteria=counts.total(),
         vector_exact=_mean(exact),
         fully_marked_records=len(exact),
+        same_text=fmean(text.strip() == record.trace for text, record in pairs),
         rouge_l=fmean(rouge_l(text, record.trace or "") for text, record in pairs),
         bertscore=_mean(similarity(*zip(*reasons, strict=True))) if similarity and reasons else None,
         names_winner=fmean(concluded_winner(text) == record.winner for text, record in pairs),

@@ -169,7 +169,8 @@ class RevisionStudy:
     def check(self, case: Case) -> None:
         """Raise `InputError` if the case is known to be unfit, without running a model."""
         self.scorer.check(case.pair.rubric or "")
-        self.explainer.check(case.pair)
+        if fault := self.explainer.fault_of(case.pair):
+            raise fault
         if "explicit" in self.feedback and not (case.trace or self.explicit_judge):
             raise InputError(
                 "no trace (`judge`), and the run has no explicit judge to write one. "

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 from latentgrm.data.prompt import heading_quoter
+from latentgrm.generation.chat_judge import task_message
 from latentgrm.interpretation.top_tokens import top_tokens
 from latentgrm.latent import Trajectory
 from latentgrm.protocol import InputError, Pair, Side
@@ -52,12 +53,12 @@ def reviser_prompt(pair: Pair, side: Side, feedback: str | None) -> str:
         "Draft": response_on(side, pair),
         "Feedback": feedback,
     }
-    return _message(_REVISE, fields, _REVISE_REPLY, _quote_for_reviser)
+    return task_message(_REVISE, fields, _REVISE_REPLY, _quote_for_reviser)
 
 
 def scorer_prompt(instruction: str, criterion: str, response: str) -> str:
     fields: dict[str, str | None] = {"Instruction": instruction, "Criterion": criterion, "Response": response}
-    return _message(_SCORE, fields, _SCORE_REPLY, _quote_for_scorer)
+    return task_message(_SCORE, fields, _SCORE_REPLY, _quote_for_scorer)
 
 
 def read_met(reply: str) -> bool:
@@ -65,8 +66,3 @@ def read_met(reply: str) -> bool:
     if not (verdict := _VERDICT.search(reply.strip())):
         raise InputError("the reply does not end in a verdict")
     return not verdict[1]
-
-
-def _message(task: str, fields: dict[str, str | None], reply: str, quote: Callable[[str], str]) -> str:
-    sections = [f"{heading}:\n{quote(text)}" for heading, text in fields.items() if text is not None]
-    return "\n\n".join([task, *sections, f"Your reply:\n{reply}"])

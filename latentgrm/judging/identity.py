@@ -1,8 +1,11 @@
-"""Tell one model from another without loading it."""
+"""Tell one model, or one job, from another without loading it."""
 
 import hashlib
+import json
 from collections.abc import Iterable
+from dataclasses import is_dataclass
 from pathlib import Path
+from typing import Any
 
 from latentgrm.protocol import InputError
 
@@ -28,6 +31,17 @@ def model_folder(model: str, revision: str | None = None) -> Path:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def short_digest(value: Any) -> str:
+    """Of JSON's values and dataclasses, to tell whether a saved result was made from them."""
+
+    def plain(other: Any) -> Any:
+        return vars(other) if is_dataclass(other) else str(other)
+
+    return hashlib.blake2b(
+        json.dumps(value, sort_keys=True, default=plain).encode(), digest_size=5
+    ).hexdigest()
 
 
 def judge_identity(model: str, revision: str | None = None) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any, Literal, Protocol
@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol
 from latentgrm.data.conversation import Text, instruction_text, response_text
 from latentgrm.data.records import parse_pair, rubric_text
 from latentgrm.judging.local import LocalSource
+from latentgrm.judging.options import split_options
 from latentgrm.judging.ranking import Tournament
 from latentgrm.judging.rubrics import RubricModel, RubricSupply, lacks_rubric
 from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
@@ -71,8 +72,8 @@ class LatentJudge:
         """
         from latentgrm.judging.loading import open_source
 
-        names = {field.name for field in fields(JudgeOptions)} & set(kwargs)
-        options = JudgeOptions(**{name: kwargs.pop(name) for name in names})
+        voting, kwargs = split_options(kwargs)
+        options = JudgeOptions(**voting)
         judge = cls(open_source(str(model), backend, kwargs), options, rubric_model, kwargs.get("device"))
         judge._origin = str(model), backend, kwargs
         return judge

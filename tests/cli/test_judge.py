@@ -1,7 +1,6 @@
 import fcntl
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 
@@ -119,7 +118,7 @@ def test_bad_rows_are_named_first_and_keep_their_places(judge):
     assert judge() == 2
     assert [row.get("winner", "error" in row) for row in judge.printed] == ["B", True, True, True, "A", "A"]
     assert judge.printed[2]["id"] == "問2"
-    before_work = judge.log.split("pair/s")[0]
+    before_work = judge.log.split("row/s")[0]
     for fault in ("row 2: not valid JSON", "row 3: the prompt has", "row 4: no rubric"):
         assert before_work.count(f"{judge.file}, {fault}") == 1
     assert "bad rows: 3 of 6" in judge.log and "row 2: not valid JSON" in judge.log.splitlines()[-1]
@@ -259,16 +258,11 @@ def test_two_runs_cannot_share_an_output(judge):
 
 def test_rows_that_only_a_server_can_refuse_are_found_by_halving(judge):
     from latentgrm import LatentJudge, Pair
-    from latentgrm.judging.jobs import Item, judge_items
+    from latentgrm.judging.each import decide_each
 
-    items = [
-        Item(n, "", {}, Pair("Pick.", LONG if n in (3, 17) else str(n), "9.5", "Big.")) for n in range(30)
-    ]
+    pairs = [Pair("Pick.", LONG if n in (3, 17) else str(n), "9.5", "Big.") for n in range(30)]
     remote = LatentJudge(judge.source)
-    outcomes = [
-        item.verdict.winner if item.verdict else "!" for item in judge_items(remote, items, 4, workers=3)
-    ]
+    outcomes = [getattr(outcome, "winner", "!") for outcome in decide_each(remote, pairs)]
     assert "".join(outcomes) == "BBB!BBBBBBAAAAAAA!AAAAAAAAAAAA"
-    remote.options = replace(remote.options, max_steps=99)
     with pytest.raises(InputError, match="at most 12 steps"):
-        list(judge_items(remote, items, 4, workers=3))
+        decide_each(remote, pairs, max_steps=99)

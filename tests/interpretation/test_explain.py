@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -125,18 +126,19 @@ def test_another_judges_thoughts_and_interpreter_are_refused(run, explainer, ran
 
 
 def test_the_command_resumes_and_its_page_holds_the_earlier_rows(run, tmp_path, capsys):
-    file = write_rows(tmp_path / "pairs.jsonl", [*ROWS[:3], {"instruction": "Half a row."}])
+    file = write_rows(tmp_path / "pairs.jsonl", [*ROWS[:2], {"instruction": "Half a row."}, ROWS[2]])
     out, page = tmp_path / "out.jsonl", tmp_path / "page.html"
     command = ["explain", str(run), file, "-o", str(out), "--html", str(page), "--print"]
     assert main(command) == 2
     whole, first_page = out.read_text(), page.read_text()
-    assert "missing response_a" in lines(whole)[3]["error"]
+    assert "missing response_a" in lines(whole)[2]["error"]
     assert lines(whole)[0]["explanation"] in capsys.readouterr().err
     out.write_text(whole.splitlines(keepends=True)[0])
     assert main(command) == 2
     assert [row.get("explanation") for row in lines(out.read_text())] == [
         row.get("explanation") for row in lines(whole)
     ]
+    assert re.findall(r"Row \d", page.read_text()) == ["Row 1", "Row 2", "Row 4"]
     for row in ROWS[:3]:
         assert parse_pair(row).response_a in first_page
         assert parse_pair(row).response_a in page.read_text()

@@ -30,12 +30,14 @@ def score(written, gold, **options):
 
 def test_the_same_text_scores_in_full():
     result = score(["+-~"], ["+-~"])
+    assert result.same_text == 1
     assert (result.state_macro_f1, result.vector_exact, result.rouge_l, result.names_winner) == (1, 1, 1, 1)
 
 
 def test_states_are_scored_where_the_evaluation_marks_them():
     # Met: 2 found, 1 missed, 1 made up. Not met: 1 found, 1 missed. Extra criteria are ignored.
     result = score(["+-+", "++", "+"], ["+-", "-?", "++"])
+    assert result.same_text == 0
     assert result.state_macro_f1 == pytest.approx((2 / 3 + 2 / 3) / 2)
     assert (result.marked_criteria, result.vector_exact, result.fully_marked_records) == (5, 0.5, 2)
 

@@ -21,7 +21,7 @@ from latentgrm.interpretation.revision_scorers import ChatScorer, Submission, Ta
 from latentgrm.judging.identity import judge_identity
 from latentgrm.judging.judge import LatentJudge
 from latentgrm.latent import Trajectory
-from latentgrm.protocol import InputError, Pair, Verdict
+from latentgrm.protocol import InputError, Pair, Verdict, caught
 from tests.judging.scripted import scripted_judge
 from tests.tiny import random_backbone, save_random_judge, task_settings, task_tokenizer
 
@@ -75,7 +75,7 @@ def study_of(reviser, scorer=None, **options):
         return Explanation(pair, Verdict(records[pair].winner, 0.5, 2, 4), text, (), None, thought, 0, False)
 
     explainer = SimpleNamespace(
-        check=lambda pair: judge.source.check(pair, judge.options),
+        fault_of=lambda pair: caught(judge.source.check, pair, judge.options),
         explain_many=lambda pairs: list(map(explain, pairs)),
         token_text=[" red", "\nDraft:\n"].__getitem__,
     )

@@ -81,5 +81,5 @@ def test_reading_and_ranking_need_no_training_library():
         "vllm",
         "yaml",
     ]
-    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import latentgrm.judging.jobs"
+    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import latentgrm.judging.each"
     subprocess.run([sys.executable, "-c", f"{code}, latentgrm.judging.local"], check=True)

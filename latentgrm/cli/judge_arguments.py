@@ -1,0 +1,98 @@
+"""The arguments of every command that opens a judge."""
+
+import argparse
+import sys
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from dataclasses import asdict, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from latentgrm.cli.output import key_values
+from latentgrm.judging.identity import short_digest
+from latentgrm.protocol import InputError, JudgeOptions
+
+if TYPE_CHECKING:
+    from latentgrm.judging.judge import LatentJudge
+
+
+def add_judge_arguments(parser: argparse.ArgumentParser) -> None:
+    """The options that `load_judge` reads, beside `model`."""
+    parser.add_argument(
+        "--rubric-model",
+        metavar="MODEL",
+        help="writes missing rubrics: a folder, a hub id or URL[#NAME] (default: the judge's recorded one)",
+    )
+    voting = parser.add_argument_group("voting")
+    voting.add_argument(
+        "--protocol",
+        choices=["adaptive", "paper"],
+        default=JudgeOptions.protocol,
+        help="adaptive (default): both orders, more thought for close pairs; paper: a majority in one order",
+    )
+    voting.add_argument(
+        "--votes",
+        type=int,
+        metavar="N",
+        default=JudgeOptions.votes,
+        help="the most rollouts in each order (default: %(default)s)",
+    )
+    voting.add_argument("--seed", type=int, default=JudgeOptions.seed, help="of the votes' noise")
+    voting.add_argument("--max-steps", type=int, metavar="N", help="lower the judge's cap on latent steps")
+    voting.add_argument(
+        "--no-early-stop", dest="early_stop", action="store_false", help="run every vote to its end"
+    )
+    voting.add_argument("--truncate", action="store_true", help="shorten over-long pairs, and mark them")
+    voting.add_argument("--keep-reasoning", action="store_true", help="also judge responses' <think> blocks")
+    add_backend_arguments(parser)
+
+
+def add_backend_arguments(parser: argparse.ArgumentParser) -> None:
+    backend = parser.add_argument_group("backend")
+    backend.add_argument("--backend", choices=["transformers", "vllm"], default="transformers")
+    backend.add_argument("--dtype", choices=["auto", "float32", "bfloat16", "float16"])
+    backend.add_argument("--device", help="for Transformers: cpu, cuda, cuda:1, ...")
+    backend.add_argument(
+        "--backend-option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="passed to the backend, as in tensor_parallel_size=2; may be repeated",
+    )
+
+
+def judge_options(args: argparse.Namespace) -> JudgeOptions:
+    names = {field.name for field in fields(JudgeOptions)}
+    return JudgeOptions(**{name: value for name, value in vars(args).items() if name in names})
+
+
+def backend_options(args: argparse.Namespace) -> dict[str, Any]:
+    options = {name: value for name in ("dtype", "device") if (value := getattr(args, name))}
+    return options | key_values(args.backend_option)
+
+
+def load_judge(args: argparse.Namespace) -> "LatentJudge":
+    from latentgrm.judging.judge import LatentJudge
+    from latentgrm.judging.loading import open_source
+
+    options = backend_options(args)
+    try:
+        with redirect_stdout(sys.stderr):  # Standard output is for results, whatever a backend logs.
+            source = open_source(args.model, args.backend, options)
+        return LatentJudge(source, judge_options(args), args.rubric_model, args.device)
+    except TypeError as error:
+        if unknown := [key for key in options if f"'{key}'" in str(error)]:
+            raise InputError(f"this backend has no option {unknown[0]!r}") from None
+        raise
+
+
+def options_digest(args: argparse.Namespace) -> str:
+    """Of what decides a verdict. Memory limits and devices may change between runs, and so may `truncate`."""
+    backend = backend_options(args)
+    numerics = [args.backend, backend.get("dtype", "auto"), backend.get("quantization")]
+    return short_digest([asdict(replace(judge_options(args), truncate=False)), numerics])
+
+
+def check_truncation(args: argparse.Namespace, earlier: Mapping[str, Any], place: object) -> None:
+    """A run may add `--truncate` to an earlier one's results, but not drop it."""
+    if earlier["truncated"] and not args.truncate:
+        raise InputError(f"{place} was made with --truncate. Give that option again")
