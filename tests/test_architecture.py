@@ -1,0 +1,39 @@
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+ROWS = re.findall(r"^\| `([\w/]+?)(?:\.py|/)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+ORDER = [row.replace("/", ".") for row in ROWS]
+SOURCES = [
+    path.relative_to(ROOT)
+    for folder in ("latentgrm", "vllm_patch")
+    for path in (ROOT / folder).rglob("*.py")
+    if path.parent != ROOT / "latentgrm" or not path.name.startswith("__")
+]
+
+
+def package_of(module):
+    return next((name for name in ORDER if f"{module}.".startswith(f"{name}.")), None)
+
+
+def imported_by(path):
+    for node in ast.walk(ast.parse((ROOT / path).read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{name.name}" for name in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (name.name for name in node.names)
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_a_package_imports_only_from_those_above_it(package):
+    own = [path for path in SOURCES if package_of(".".join(path.with_suffix("").parts)) == package]
+    below = ORDER[ORDER.index(package) + 1 :]
+    assert own
+    assert not [(path, name) for path in own for name in imported_by(path) if package_of(name) in below]
+
+
+def test_every_module_is_in_a_listed_package():
+    assert not [path for path in SOURCES if not package_of(".".join(path.with_suffix("").parts))]
