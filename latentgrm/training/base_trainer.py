@@ -25,7 +25,7 @@ from latentgrm.data.prompt import PromptEncoder
 from latentgrm.protocol import CONFIG_KEY, LOCAL_CODE_ONLY, JudgeSettings
 from latentgrm.training.cluster_trainer import ClusterTrainer
 from latentgrm.training.examples import Example, batches, collate, with_traces
-from latentgrm.training.processes import on_main_process
+from latentgrm.training.processes import on_main_process, own_share
 from latentgrm.training.trace_rewards import Reward, resample_by_reward
 
 T = TypeVar("T")
@@ -147,7 +147,7 @@ class LatentTrainer(ClusterTrainer, SFTTrainer):
         in the same order, whatever its examples.
         """
         size, count = batch_size or self.args.eval_batch_size, self.args.world_size
-        share = range(*(len(dataset) * (self.args.process_index + edge) // count for edge in (0, 1)))
+        share = own_share(len(dataset))
         wrapper = self.sharded if self.sharded and in_step else self.model
         was_training = self.model.training
         self.model.eval()

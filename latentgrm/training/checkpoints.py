@@ -9,6 +9,7 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
 
+from latentgrm.protocol import InputError
 from latentgrm.training.processes import on_main_process
 from latentgrm.training.run_folder import LOG_NAME, checkpoint_folder, intact_manifest, seal
 
@@ -30,6 +31,11 @@ class _SealCheckpoints(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         on_main_process(lambda: self._seal_and_prune(Path(args.output_dir), state.global_step))
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        best = state.best_model_checkpoint if state.global_step >= state.max_steps else None
+        if best and not on_main_process(lambda: intact_manifest(Path(best))):
+            raise InputError(f"{best} held the best weights, and is damaged. Run the same command again.")
 
     def _seal_and_prune(self, folder: Path, step: int) -> None:
         seal(folder / f"checkpoint-{step}", "checkpoint")

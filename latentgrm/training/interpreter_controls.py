@@ -46,18 +46,19 @@ class ReplayHiddenTrainer(InterpreterTrainer):
     ) -> None:
         self.judge = judge.to(args.device).eval()
         reader = model.to(args.device).into_decoder()
-        reader.add_module(PROJECTION, new_projection(reader))
+        reader.add_module(PROJECTION, new_projection(reader).float())  # In bfloat16, small steps are lost.
         peft_config = peft_config and replace(peft_config, modules_to_save=[PROJECTION])
         super().__init__(reader, args, peft_config=peft_config, **kwargs)
 
     def thought_embeddings(self, examples: Sequence[Example], visits: Sequence[Example]) -> list[Tensor]:
         prompts = [example.prompt_ids for example in examples]
         states = replayed_states(self.judge, prompts, [visit.latents for visit in visits if visit.latents])
-        return list(getattr(self.model, PROJECTION)(torch.cat(states)).split(list(map(len, states))))
+        projection = getattr(self.model, PROJECTION)
+        return list(projection(torch.cat(states).to(projection.weight.dtype)).split(list(map(len, states))))
 
     def save_interpreter(self, folder: str | PathLike[str], judge: str | PathLike[str]) -> None:
         self.model = merged(self.model)
-        weight = getattr(self.model, PROJECTION).weight.data
+        weight = getattr(self.model, PROJECTION).weight.data.to(self.model.dtype)
         delattr(self.model, PROJECTION)
         super().save_interpreter(folder, judge)
         if self.is_world_process_zero():

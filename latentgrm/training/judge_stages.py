@@ -54,7 +54,7 @@ _MODEL_FILES = ["*.safetensors", "*.json", "*.jinja", "*.model", "*.txt", "pytor
 
 
 def weights_key(name: str) -> Any:
-    """The content of a model's weights, config and tokenizer. A new commit to its card changes nothing."""
+    """The content of a model's files: those of a judge's identity, and its chat template and defaults too."""
 
     def digests() -> dict[str, str]:
         try:

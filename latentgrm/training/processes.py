@@ -1,4 +1,4 @@
-"""Work that can fail on one process, as a write can, and must then stop them all with the same message."""
+"""Work among processes. A fault on one, such as a failed write, stops them all with the same message."""
 
 import errno
 import os
@@ -57,6 +57,12 @@ def together() -> Iterator[None]:
         fault = str(error)
     if faults := list(filter(None, gather_object([fault]))):
         raise SharedFault(faults[0])
+
+
+def own_share(count: int) -> range:
+    """This process's part of `range(count)`. Parts are in order and of near-equal size, or empty."""
+    state = PartialState()
+    return range(*(count * (state.process_index + edge) // state.num_processes for edge in (0, 1)))
 
 
 def on_main_process(function: Callable[[], T]) -> T:

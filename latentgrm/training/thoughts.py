@@ -13,6 +13,7 @@ from latentgrm.judging.plan import RolloutRequest, single_round
 from latentgrm.judging.transformers_backend import TransformersBackend
 from latentgrm.latent import Trajectory, draw_key
 from latentgrm.training.examples import Example, batches, with_latents
+from latentgrm.training.processes import own_share
 
 logger = logging.getLogger(__name__)
 
@@ -45,12 +46,12 @@ def with_own_thoughts(targets: Dataset, judge: str | PathLike[str], seed: int = 
             for example, (made,) in zip(examples, rollouts, strict=True)
         ]
 
-    with state.split_between_processes(list(range(len(targets)))) as share:
-        parts = batches(targets.select(share), _ROLLOUTS_PER_CALL) if share else ()
-        thoughts = gather_object([thought for examples in parts for thought in think(examples)])
+    share = own_share(len(targets))
+    parts = batches(targets.select(share), _ROLLOUTS_PER_CALL) if share else ()
+    thoughts = gather_object([thought for examples in parts for thought in think(examples)])
     kept = {index: thought for index, thought in enumerate(thoughts) if thought}
     logger.info("%d of the judge's %d thoughts end in their record's verdict", len(kept), len(thoughts))
     if not kept:
         return targets
-    own = with_latents(targets.select(kept).flatten_indices(keep_in_memory=True), list(kept.values()))
+    own = with_latents(Dataset(targets.with_format("arrow")[list(kept)]), list(kept.values()))
     return concatenate_datasets([targets, own])

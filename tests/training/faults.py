@@ -11,7 +11,10 @@ import re
 import resource
 import signal
 import sys
+import threading
 from contextlib import redirect_stderr
+
+from tqdm import tqdm
 
 from latentgrm.cli import main
 from latentgrm.training import pipeline  # noqa: F401  Imported once, before the children are forked.
@@ -69,6 +72,7 @@ def _train(recipe, run, faults, sender):
         return original(self, *args)
 
     RunFolder.stage, ClusterTrainer.training_step = watched_stage, watched_step
+    tqdm.set_lock(threading.RLock())  # A killed process would leak its semaphore.
     sys.addaudithook(watch_files)
     for stream in (1, 2):  # They are pytest's files, which would be limited too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

@@ -18,6 +18,7 @@ from tests.training.helpers import save_small_recipe, write_rows
 ROOT = Path(__file__).parents[2]
 TRAINED = ("explicit", "anchor", "encoder", "decoder", "joint", "stage2", "interpreter")
 FIGURES = ("loss", "grad_norm", "kl", "eval_loss", "eval_top_weight", "eval_score")
+HALF = ["--dtype", "bfloat16", "--trainer.bf16", "true"]
 EVERY_WEIGHT = ["--lora", "null", "--explicit", "null", "--interpreter", "null", "--anchor", "null"]
 
 
@@ -124,22 +125,35 @@ def test_fsdp2_trains_as_one_process_does_through_faults_and_changes_of_launcher
 
 
 @pytest.mark.slow
-def test_fsdp2_trains_every_weight_and_in_bfloat16(alone, tmp_path):
-    variants = {
-        "full": EVERY_WEIGHT,
-        "muon": [*EVERY_WEIGHT, "--muon", "true", "--trainer.learning_rate", "1e-3"],
-        "bf16": ["--dtype", "bfloat16", "--trainer.bf16", "true", "--fidelity.trained_controls", "true"],
-    }
-    jobs = {}
-    for name, words in variants.items():
-        assert main(["train", alone[0], *words, "--output_dir", str(tmp_path / f"{name}-alone")]) == 0
-        job = {"words": ["train", alone[0], *words, "--output_dir", tmp_path / name]}
-        jobs |= {f"{name}, interrupted": job | {"interrupt": ["joint", 2]}, name: job}
-    assert [outcome["code"] for outcome in launch_jobs("fsdp2", tmp_path, jobs).values()] == [130, 0] * 3
-    assert_same_training(tmp_path / "full", tmp_path / "full-alone", TRAINED[2:6])
-    # Muon orthogonalises in bfloat16.
-    assert_same_training(tmp_path / "muon", tmp_path / "muon-alone", TRAINED[2:6], tolerance=0.02)
-    assert_same_training(tmp_path / "bf16", tmp_path / "bf16-alone", tolerance=0.05)
+@pytest.mark.parametrize(
+    ("flags", "stages", "tolerance"),
+    [
+        (EVERY_WEIGHT, TRAINED[2:6], 1e-4),
+        # Muon orthogonalises in bfloat16.
+        ([*EVERY_WEIGHT, "--muon", "true", "--trainer.learning_rate", "1e-3"], TRAINED[2:6], 0.02),
+        # Two gradients add up alike in either order. Any other rounding, bfloat16 would blow up.
+        (
+            [
+                *HALF,
+                "--trainer.global_batch_size=2",
+                "--trainer.max_grad_norm=0",
+                "--fidelity.trained_controls=true",
+            ],
+            [*TRAINED, "prompt_only", "replay_hidden"],
+            1e-4,
+        ),
+    ],
+    ids=["every weight", "muon", "bfloat16"],
+)
+def test_fsdp2_in_other_recipes(alone, tmp_path, flags, stages, tolerance):
+    words = ["train", alone[0], *flags, "--output_dir"]
+    assert main([*words, str(tmp_path / "alone")]) == 0
+    job = {"words": [*words, tmp_path / "run"]}
+    outcomes = launch_jobs(
+        "fsdp2", tmp_path, {"interrupted": job | {"interrupt": ["joint", 2]}, "resumed": job}
+    )
+    assert [outcome["code"] for outcome in outcomes.values()] == [130, 0]
+    assert_same_training(tmp_path / "run", tmp_path / "alone", stages, tolerance)
 
 
 @pytest.mark.slow
@@ -147,7 +161,7 @@ def test_fsdp2_trains_every_weight_and_in_bfloat16(alone, tmp_path):
 def test_zero2_trains_as_one_process_does(alone, tmp_path):
     words = ["train", alone[0], "--output_dir", tmp_path / "run"]
     full = ["train", alone[0], *EVERY_WEIGHT, "--output_dir"]
-    half = ["train", alone[0], "--dtype", "bfloat16", "--trainer.bf16", "true", "--output_dir"]
+    half = ["train", alone[0], *HALF, "--output_dir"]
     jobs = {
         "full disk": {"words": words, "full_disk": [1, "optimizer-1-of-2.pt"]},
         "to joint": {"words": words, "interrupt": ["joint", 2]},

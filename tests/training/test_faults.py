@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 from itertools import cycle, groupby
+from pathlib import Path
 
 import pytest
 
@@ -58,8 +59,9 @@ def finish_despite(faults, undisturbed, run):
         assert not finished & {moment[0] for moment in moments if moment[1] == "step"}, "work was lost"
         if code == 0:
             break
-        kind, _ = faults.pop(moments[-1], ("none", 0))
-        assert code == ENDINGS.get(kind), (moments[-1], kind, errors)
+        assert moments and moments[-1] in faults, errors
+        kind, _ = faults.pop(moments[-1])
+        assert code == ENDINGS[kind], (moments[-1], kind, errors)
         assert "Traceback" not in errors and (code < 0 or "latentgrm: Cannot write" in errors), errors
         finished = {path.parent.name for path in run.glob("*/stage.json")}
     assert len(weights(run)) == 8 and weights(run) == weights(expected)
@@ -105,6 +107,21 @@ def test_stage2_still_ends_on_its_best_checkpoint(undisturbed, tmp_path, monkeyp
         best.write_bytes(wanted[:-1])
     assert main([*command, str(run)]) == 0
     assert (run / "stage2" / best.name).read_bytes() == wanted
+
+
+def test_a_best_checkpoint_that_is_damaged_while_its_stage_runs_is_not_used(
+    undisturbed, tmp_path, monkeypatch, capsys
+):
+    def validate(self, _):
+        for path in Path(self.args.output_dir).glob("checkpoint-1/*.safetensors"):
+            path.write_bytes(path.read_bytes()[:-4] + b"rust")
+        return {"score": -self.state.global_step}
+
+    run = shutil.copytree(undisturbed[1], tmp_path / "run")
+    monkeypatch.setattr(Stage2Trainer, "validation_metrics", validate)
+    assert main(["train", undisturbed[0], "--output_dir", str(run), "--stage2.kl_weight", "2"]) == 2
+    assert "checkpoint-1 held the best weights, and is damaged" in capsys.readouterr().err
+    assert weights(run) == weights(undisturbed[1])
 
 
 def test_newer_formats_are_refused_by_name(undisturbed, tmp_path, capsys):
