@@ -26,6 +26,10 @@ class InputError(ValueError):
     """A fault in what the user gave. The message names the cause, and is shown without a traceback."""
 
 
+def is_url(model: object) -> bool:
+    return str(model).lower().startswith(("http://", "https://"))
+
+
 def caught(check: Callable[..., object], *args: Any) -> InputError | None:
     """What a check raises, as a value."""
     try:

@@ -11,7 +11,7 @@ from typing import IO
 
 from latentgrm.data.conversation import Messages
 from latentgrm.data.writing import json_line
-from latentgrm.generation.chat import ChatModel, Completion, Outcome, Request, Sampling, is_url
+from latentgrm.generation.chat import ChatModel, Completion, Outcome, Request, Sampling
 from latentgrm.judging.identity import judge_identity
 
 
@@ -78,15 +78,6 @@ class SavedChat(ChatModel):
         return self._chat.generate(conversations, sampling)
 
     def _key(self, prompt: object, sampling: Sampling) -> str:
-        self._identity = self._identity or _identity(self._chat)
+        self._identity = self._identity or self._chat.identity(judge_identity)
         request = json.dumps([self._identity, prompt, asdict(sampling)], sort_keys=True, default=str)
         return hashlib.blake2b(request.encode(), digest_size=16).hexdigest()
-
-
-def _identity(chat: ChatModel) -> list[object]:
-    """A served model is known by its name and a local one by its files, so that either may move."""
-    if is_url(chat.source):
-        return [chat.source.partition("#")[2], getattr(chat, "extra_body", None)]
-    if hasattr(chat, "template_options"):
-        return [judge_identity(chat.source), chat.template_options]
-    return [chat.source]

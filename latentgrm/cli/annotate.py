@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from latentgrm.annotation.options import AnnotationOptions
 from latentgrm.cli.output import Faults, add_input_arguments, add_output_argument, key_values, row_writer
-from latentgrm.protocol import InputError
+from latentgrm.protocol import InputError, is_url
 
 if TYPE_CHECKING:
     from latentgrm.annotation.results import Annotations
@@ -108,7 +108,7 @@ def _options(args: argparse.Namespace, output: str | None) -> AnnotationOptions:
 
 
 def _open(model: str, args: argparse.Namespace, backend: str, options: dict[str, Any]) -> Any:
-    from latentgrm.generation.chat import is_url, open_writer_model
+    from latentgrm.generation.chat import open_writer_model
 
     limits = {"max_concurrency": args.concurrency, "timeout": args.timeout, "retries": args.retries}
     if is_url(model):

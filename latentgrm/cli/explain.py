@@ -5,15 +5,16 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import redirect_stdout
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from latentgrm.cli.judge_arguments import (
+    EarlierVerdicts,
     add_judge_arguments,
     backend_options,
-    check_truncation,
     judge_options,
     options_digest,
+    rubric_model_identity,
 )
 from latentgrm.cli.output import refuse_overwrite
 from latentgrm.cli.row_job import Result, RowJob, add_row_arguments
@@ -21,7 +22,6 @@ from latentgrm.judging.identity import judge_identity, short_digest
 from latentgrm.protocol import InputError, Pair, Verdict
 
 if TYPE_CHECKING:
-    from latentgrm.interpretation.explanation import Explanation
     from latentgrm.judging.trajectories import SavedVerdict
 
 _FLAGS = {
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
 
 class _Explaining(RowJob["Pair | SavedVerdict"]):
     done, window = "explained", 64
-    output_fields = (*Verdict.__annotations__, "explanation", "criteria", *_FLAGS)
+    output_fields = (*Verdict.__annotations__, "explanation", "criteria", "thought", *_FLAGS)
 
     def __init__(self, args: argparse.Namespace) -> None:
         from latentgrm.interpretation.explainer import find_models
@@ -63,7 +63,8 @@ class _Explaining(RowJob["Pair | SavedVerdict"]):
         self.models, self.options = find_models(args.model, args.interpreter), judge_options(args)
         self.counts: Counter[str] = Counter()
         self.explainer: Any = None
-        self.on_page: list[Any] = []
+        self.earlier = EarlierVerdicts(args)
+        self.on_page: list[tuple[Pair | SavedVerdict, Mapping[str, Any]]] = []
         self.titles: list[str] = []
 
     def parse(self, fields: Result) -> "Pair | SavedVerdict":
@@ -81,7 +82,7 @@ class _Explaining(RowJob["Pair | SavedVerdict"]):
     def identify(self) -> dict[str, str]:
         return {
             "another judge or interpreter": short_digest(list(map(judge_identity, self.models))),
-            "other options": short_digest([options_digest(self.args), self.args.rubric_model]),
+            "other options": short_digest([options_digest(self.args), rubric_model_identity(self.args)]),
         }
 
     def load(self) -> None:
@@ -93,45 +94,36 @@ class _Explaining(RowJob["Pair | SavedVerdict"]):
             self.explainer = Explainer.from_pretrained(
                 *self.models, args.backend, rubric_model=args.rubric_model, **options
             )
+        self.earlier.hand_over(self.explainer.judge)
 
     def check(self, task: "Pair | SavedVerdict") -> InputError | None:
         return self.explainer.fault_of(task)
 
     def answer(self, tasks: list["Pair | SavedVerdict"]) -> Iterable[Result | InputError]:
         outcomes = self.explainer.explain_each(tasks)
-        self._keep_for_page(outcome for outcome in outcomes if not isinstance(outcome, InputError))
         return [outcome if isinstance(outcome, InputError) else outcome.to_dict() for outcome in outcomes]
 
     def resume(self, task: "Pair | SavedVerdict", result: Mapping[str, Any], location: str) -> None:
-        """A result holds no thought, so the page's rows are explained again."""
         if isinstance(task, Pair):
-            check_truncation(self.args, result, self.args.output)
-            task = replace(task, rubric=result.get("rubric", task.rubric))
-        self._keep_for_page([task])
+            self.earlier.add(task, result)
         super().resume(task, result, location)
 
     def count(self, task: "Pair | SavedVerdict", result: Mapping[str, Any], location: str) -> None:
         self.counts.update(["Pairs explained", *(words for flag, words in _FLAGS.items() if result[flag])])
-        if len(self.titles) < len(self.on_page):
+        if self.args.html and len(self.on_page) < self.args.html_rows:
+            self.on_page.append((task, result))
             self.titles.append(location.removeprefix(f"{self.args.file}, ").capitalize())
         if self.args.print:
             verdict = f"Response {result['winner']} wins" if result["winner"] else "A tie"
             print(f"\n{verdict} (p_a {result['p_a']:.3f}).\n\n{result['explanation']}\n", file=sys.stderr)
 
     def finish(self) -> None:
-        from latentgrm.interpretation.explanation import Explanation
-
         print(*(f"{words}: {count:,}." for words, count in self.counts.items()), file=sys.stderr)
         if not self.on_page:
             return
         if self.explainer is None:
             self.load()
-        again = iter(self.explainer.explain_many(t for t in self.on_page if not isinstance(t, Explanation)))
-        shown = [item if isinstance(item, Explanation) else next(again) for item in self.on_page]
+        shown = [self.explainer.restore(*saved) for saved in self.on_page]
         self.explainer.write_page(self.args.html, shown, self.titles)
         part = "" if len(shown) == self.counts["Pairs explained"] else f", with {len(shown):,} of them"
         print(f"The page{part}: {self.args.html}", file=sys.stderr)
-
-    def _keep_for_page(self, items: Iterable["Explanation | Pair | SavedVerdict"]) -> None:
-        if self.args.html:
-            self.on_page += list(items)[: self.args.html_rows - len(self.on_page)]

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from latentgrm.cli.judge_arguments import (
+    EarlierVerdicts,
     add_judge_arguments,
-    check_truncation,
     judge_options,
     load_judge,
     options_digest,
+    rubric_model_identity,
 )
 from latentgrm.cli.row_job import Result, RowJob, add_row_arguments
 from latentgrm.judging.identity import judge_identity, short_digest
-from latentgrm.protocol import InputError, Pair, Verdict
+from latentgrm.protocol import InputError, Pair, Verdict, is_url
 
 # Pairs in a batch, and batches under way. A server merges many small requests, and each is saved as it ends.
 _PACE = {"transformers": (64, 1), "vllm": (512, 1), "server": (4, 32)}
@@ -37,7 +38,6 @@ def run(args: argparse.Namespace) -> None:
 class _Task:
     pair: Pair
     label: str | None
-    is_preference: bool
 
 
 class _Judging(RowJob[_Task]):
@@ -47,16 +47,16 @@ class _Judging(RowJob[_Task]):
     def __init__(self, args: argparse.Namespace) -> None:
         self.options, self.digest = judge_options(args), options_digest(args)
         super().__init__(args)
-        self.is_remote = "://" in args.model
+        self.is_remote = is_url(args.model)
         self.window, self.workers = _PACE["server" if self.is_remote else args.backend]
         self.judge: Any = None
-        self.earlier_rubrics: dict[str, str] = {}
+        self.earlier, self.rubric_model = EarlierVerdicts(args), rubric_model_identity(args)
         self.counts: Counter[str] = Counter()
 
     def parse(self, fields: Result) -> _Task:
-        from latentgrm.data.records import is_preference, parse_labelled
+        from latentgrm.data.records import parse_labelled
 
-        return _Task(*parse_labelled(fields), is_preference(fields))
+        return _Task(*parse_labelled(fields))
 
     def identify(self) -> dict[str, str]:
         from latentgrm.judging.each import served_identity
@@ -67,19 +67,16 @@ class _Judging(RowJob[_Task]):
         return {"another judge": short_digest(self.identity), "other options": self.digest}
 
     def identify_row(self, task: _Task | None) -> dict[str, str]:
-        writer = self.args.rubric_model if task and not task.pair.rubric else None
+        writer = self.rubric_model if task and not task.pair.rubric else None
         return {"another --rubric-model": short_digest(writer)}
 
     def resume(self, task: _Task, result: Mapping[str, Any], location: str) -> None:
-        check_truncation(self.args, result, self.args.output)
-        if "rubric" in result:
-            self.earlier_rubrics[task.pair.instruction] = result["rubric"]
+        self.earlier.add(task.pair, result)
         super().resume(task, result, location)
 
     def load(self) -> None:
         self.judge = self.judge or load_judge(self.args)
-        for instruction, rubric in self.earlier_rubrics.items():
-            self.judge.rubrics.remember(instruction, rubric)
+        self.earlier.hand_over(self.judge)
 
     def check(self, task: _Task) -> InputError | None:
         from latentgrm.judging.each import fault_of
@@ -104,8 +101,6 @@ class _Judging(RowJob[_Task]):
             result = SavedVerdict.of(self.identity, task.pair, verdict, self.options).to_row()
         else:
             result = verdict.to_dict()
-        if task.is_preference:
-            result["chosen_side"] = task.label
         if task.label:
             result["expected"] = task.label
             result["correct"] = None if task.label == "tie" else verdict.winner == task.label

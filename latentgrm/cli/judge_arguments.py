@@ -5,11 +5,12 @@ import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import asdict, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latentgrm.cli.output import key_values
-from latentgrm.judging.identity import short_digest
-from latentgrm.protocol import InputError, JudgeOptions
+from latentgrm.judging.identity import judge_identity, short_digest
+from latentgrm.protocol import InputError, JudgeOptions, Pair, is_url
 
 if TYPE_CHECKING:
     from latentgrm.judging.judge import LatentJudge
@@ -50,7 +51,7 @@ def add_backend_arguments(parser: argparse.ArgumentParser) -> None:
     backend = parser.add_argument_group("backend")
     backend.add_argument("--backend", choices=["transformers", "vllm"], default="transformers")
     backend.add_argument("--dtype", choices=["auto", "float32", "bfloat16", "float16"])
-    backend.add_argument("--device", help="for Transformers: cpu, cuda, cuda:1, ...")
+    backend.add_argument("--device", help="for Transformers and the rubric model: cpu, cuda, cuda:1, ...")
     backend.add_argument(
         "--backend-option",
         action="append",
@@ -66,7 +67,10 @@ def judge_options(args: argparse.Namespace) -> JudgeOptions:
 
 
 def backend_options(args: argparse.Namespace) -> dict[str, Any]:
-    options = {name: value for name in ("dtype", "device") if (value := getattr(args, name))}
+    """Beside vLLM or a server, `--device` places only the rubric model."""
+    in_process = args.backend == "transformers" and not is_url(args.model)
+    names = ("dtype", "device") if in_process else ("dtype",)
+    options = {name: value for name in names if (value := getattr(args, name))}
     return options | key_values(args.backend_option)
 
 
@@ -96,3 +100,26 @@ def check_truncation(args: argparse.Namespace, earlier: Mapping[str, Any], place
     """A run may add `--truncate` to an earlier one's results, but not drop it."""
     if earlier["truncated"] and not args.truncate:
         raise InputError(f"{place} was made with --truncate. Give that option again")
+
+
+class EarlierVerdicts:
+    """What a resumed run keeps to: the rubrics that were written, and `--truncate` if it was used."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        self._rubrics: dict[str, str] = {}
+
+    def add(self, pair: Pair, result: Mapping[str, Any]) -> None:
+        check_truncation(self._args, result, self._args.output)
+        if "rubric" in result:
+            self._rubrics[pair.instruction] = result["rubric"]
+
+    def hand_over(self, judge: "LatentJudge") -> None:
+        for instruction, rubric in self._rubrics.items():
+            judge.rubrics.remember(instruction, rubric)
+
+
+def rubric_model_identity(args: argparse.Namespace) -> str | None:
+    """A folder is known by its files. A hub model is not downloaded for this, as it may never be needed."""
+    is_folder = args.rubric_model and Path(args.rubric_model).is_dir()
+    return judge_identity(args.rubric_model) if is_folder else args.rubric_model

@@ -66,8 +66,8 @@ class _Revising(RowJob["Case"]):
         models = filter(None, [*find_models(self.args.model), self.explicit_judge])
         return {
             "another run": short_digest([judge_identity(str(model)) for model in models]),
-            "another reviser": short_digest(self.reviser.source),
-            "another scorer": short_digest(self.scorer.source),
+            "another reviser": short_digest(self.reviser.identity(judge_identity)),
+            "another scorer": short_digest(self.scorer.identity()),
             "other options": short_digest([self.feedback, self.max_tokens, self.args.dtype]),
         }
 

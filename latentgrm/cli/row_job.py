@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from tempfile import TemporaryFile
@@ -102,9 +102,13 @@ class RowJob(ABC, Generic[T]):
     def answer(self, tasks: list[T]) -> Iterable[Result | InputError]: ...
 
     def extras(self, fields: Result) -> Result:
-        from latentgrm.data.records import passed_through
+        """The user's own columns and, as results speak of A and B, the side that `chosen` was put on."""
+        from latentgrm.data.records import is_preference, parse_labelled, passed_through
 
-        return passed_through(fields, {*self.output_fields, "error", "fingerprint"})
+        side: Result = {}
+        with suppress(InputError):  # `parse` reports it.
+            side = {"chosen_side": parse_labelled(fields)[1]} if is_preference(fields) else {}
+        return passed_through(fields, {*self.output_fields, *side, "error", "fingerprint"}) | side
 
     def identify_row(self, task: T | None) -> dict[str, str]:
         """Digests of the options that matter to some rows only."""

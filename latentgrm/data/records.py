@@ -35,6 +35,7 @@ COLUMNS = (
 )
 """The columns that have a meaning here. Any other is the user's own, and passes through."""
 
+_NAME = re.compile(r"[\w.@/:+-]*[\w]", re.ASCII)
 _ASSISTANT_MARK = "\n\nAssistant:"
 
 
@@ -71,6 +72,11 @@ def parse_record(row: Mapping[str, Any]) -> Record:
     if label == "tie":
         raise TieError("the pair is labelled as a tie")
     trace, verdict = split_verdict(plain_text(row["judge"], "judge") if _has(row, "judge") else "")
+    if not verdict and _NAME.fullmatch(trace):  # Arena's data says there who voted.
+        raise InputError(
+            f"`judge` holds {trace!r:.40}, which is a name and no written evaluation. "
+            "Leave the column out with `--columns judge=`"
+        )
     if (trace or verdict) and is_preference(row):
         raise InputError(
             "a trace (`judge`) speaks of Responses A and B, which chosen and rejected do not fix. "

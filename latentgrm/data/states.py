@@ -50,12 +50,14 @@ _OPENING = [
         rf"{_MARK}{_STRESS}(?:[.:;!]{_STRESS}(?=\s|$)|{_GAP}(?:[–—]|- |$|(?={_REASON})))",
     )
 ]
+_STOPS = ".!?。！？।؟۔"
+_CLOSERS = "\"”’')`*」』）"
 _CLOSING = [
     re.compile(rf"{mark}{_STRESS}\.?{_STRESS}$", re.IGNORECASE)
     for mark in (
         rf"{_STRESS}{_BRACKETED}",
-        rf"(?:(?<=[.!?])|(?<=[.!?][\"”’')])|{_GAP}(?:[–—→]|(?<= )(?:--?>?|=>)))"
-        rf"{_GAP}(?<=[ \t–—→])(?:{_STATUS})?{_STRESS}{_MARK}",
+        rf"(?:(?<=[{_STOPS}])|(?<=[{_STOPS}][{_CLOSERS}])|{_GAP}(?:[–—→]|(?<= )(?:--?>?|=>)))"
+        rf"{_GAP}(?<=[ \t–—→。！？」』])(?:{_STATUS})?{_STRESS}{_MARK}",
     )
 ]
 _MARK_CHARACTERS = 120
@@ -119,5 +121,5 @@ def _closing_mark(line: str) -> re.Match[str] | None:
     start = max(0, len(line) - _MARK_CHARACTERS)
     mark = _CLOSING[0].search(line, start) or _CLOSING[1].search(line, start)
     if mark and _ALSO_A_SUBJECT.fullmatch(_word(mark)):
-        return mark if line[: mark.start()].rstrip(" \t\"”’')").endswith((".", "!", "?")) else None
+        return mark if line[: mark.start()].rstrip(f" \t{_CLOSERS}").endswith(tuple(_STOPS)) else None
     return mark

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 from latentgrm.data.conversation import Messages, Text
-from latentgrm.protocol import InputError
+from latentgrm.data.prompt import answer_of
+from latentgrm.protocol import InputError, is_url
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,11 @@ class Completion:
     finished: bool
     """False if it was cut off at `max_tokens`."""
 
+    @property
+    def answer(self) -> str:
+        """Without the model's reasoning. Where the chat template opens that block, only its end is here."""
+        return answer_of(self.text.split("\n</think>", 1)[-1])
+
 
 class RefusedError(InputError):
     """A model does not take this one prompt, as when it is too long."""
@@ -53,6 +59,10 @@ class ChatModel(ABC):
         """What `open_chat_model` opens this model by."""
         return type(self).__name__
 
+    def identity(self, digest: Callable[[str], str]) -> list[object]:
+        """What decides its replies, wherever it lies. `digest` identifies a folder or hub id by its files."""
+        return [self.source]
+
     def generate(self, prompts: Sequence[Text], sampling: Sampling | None = None) -> list[list[Completion]]:
         """`sampling.n` completions of each prompt: a user's message, or a list of messages."""
         if isinstance(prompts, str | Mapping):
@@ -67,7 +77,7 @@ class ChatModel(ABC):
         alike: dict[Sampling, list[int]] = defaultdict(list)
         for index, (prompt, sampling) in enumerate(requests):
             try:
-                self._check(as_messages(prompt), sampling)
+                self.check(as_messages(prompt), sampling)
                 alike[sampling].append(index)
             except RefusedError as refusal:
                 yield index, refusal
@@ -77,7 +87,7 @@ class ChatModel(ABC):
                 replies = self.generate([requests[index][0] for index in batch], sampling)
                 yield from ((index, own[0]) for index, own in zip(batch, replies, strict=True))
 
-    def _check(self, messages: Messages, sampling: Sampling) -> None:  # noqa: B027
+    def check(self, messages: Messages, sampling: Sampling) -> None:  # noqa: B027
         """Raise `RefusedError` if the prompt is known to be unfit."""
 
     @abstractmethod
@@ -93,10 +103,6 @@ class ChatModel(ABC):
 
 def as_messages(prompt: Text) -> Messages:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-
-
-def is_url(model: object) -> bool:
-    return str(model).startswith(("http://", "https://"))
 
 
 def open_chat_model(

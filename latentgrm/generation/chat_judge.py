@@ -25,7 +25,8 @@ _quote = heading_quoter(["Instruction:", "Rubric:", "Response:", "Response A:", 
 class ChatJudge:
     """`options` go to `open_chat_model`. With `sampling.n` above 1, the replies are averaged.
 
-    A reply that holds no verdict counts as undecided, and is warned of. A failed request raises.
+    A response's own reasoning block is not shown. A reply that holds no verdict counts as undecided,
+    and is warned of. A failed request raises.
     """
 
     def __init__(self, model: str | ChatModel, sampling: Sampling | None = None, **options: Any) -> None:
@@ -34,7 +35,9 @@ class ChatJudge:
     def rate_many(self, items: Sequence[tuple[str, str, str | None]]) -> list[float]:
         """From 0 to 1, for each prompt, response and rubric."""
         prompts = [
-            task_message(_RATE, {"Instruction": prompt, "Rubric": rubric, "Response": response}, _RATE_REPLY)
+            task_message(
+                _RATE, {"Instruction": prompt, "Rubric": rubric, "Response": answer_of(response)}, _RATE_REPLY
+            )
             for prompt, response, rubric in items
         ]
         return [
@@ -58,7 +61,7 @@ class ChatJudge:
     def check(self, pair: Pair) -> None:
         """Raise `InputError` if the pair is known to be too long for the model."""
         for shown in (pair, pair.swapped()):
-            self.chat._check(as_messages(comparison_message(shown)), self.sampling)
+            self.chat.check(as_messages(comparison_message(shown)), self.sampling)
 
     def pooled(self, first: float, second: float) -> Verdict:
         p_a = (first + second) / 2
@@ -67,11 +70,7 @@ class ChatJudge:
     def _ask(self, prompts: list[str], verdict: re.Pattern[str]) -> list[list[str]]:
         """For each prompt, the last verdict of each reply that has one."""
         verdicts = [
-            [
-                found[-1]
-                for reply in replies
-                if reply.finished and (found := verdict.findall(answer_of(reply.text)))
-            ]
+            [found[-1] for reply in replies if reply.finished and (found := verdict.findall(reply.answer))]
             for replies in self.chat.generate(prompts, self.sampling)
         ]
         if unread := verdicts.count([]):
@@ -88,8 +87,8 @@ def comparison_message(pair: Pair, reply: str = _COMPARE_REPLY) -> str:
     fields = {
         "Instruction": pair.instruction,
         "Rubric": pair.rubric,
-        "Response A": pair.response_a,
-        "Response B": pair.response_b,
+        "Response A": answer_of(pair.response_a),
+        "Response B": answer_of(pair.response_b),
     }
     return task_message(_COMPARE, fields, reply)
 

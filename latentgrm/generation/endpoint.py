@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -90,6 +90,9 @@ class EndpointChat(ChatModel):
     @property
     def source(self) -> str:
         return f"{self.url}#{self.served_name()}"
+
+    def identity(self, digest: Callable[[str], str]) -> list[object]:
+        return [self.served_name(), self.extra_body]
 
     @cached_property
     def client(self) -> openai.OpenAI:

@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,9 @@ class LocalChat(ChatModel):
     @property
     def source(self) -> str:
         return str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name
+
+    def identity(self, digest: Callable[[str], str]) -> list[object]:
+        return [digest(self.name), self.template_options]
 
     @property
     def context(self) -> int | None:
@@ -89,7 +92,7 @@ class LocalChat(ChatModel):
             )
         return ids
 
-    def _check(self, messages: Messages, sampling: Sampling) -> None:
+    def check(self, messages: Messages, sampling: Sampling) -> None:
         with self._busy:
             self._prompts([messages], sampling)
 
@@ -163,6 +166,16 @@ class TransformersChat(LocalChat):
         return [completions * (sampling.n // draws) for completions in results]
 
     def _complete(self, prompts: list[list[int]], sampling: Sampling) -> list[Completion]:
+        """By halves, if the batch does not fit into memory."""
+        try:
+            return self._complete_at_once(prompts, sampling)
+        except torch.OutOfMemoryError:
+            if not (half := len(prompts) // 2):
+                raise
+        # Outside the handler, whose traceback holds the failed batch's tensors.
+        return self._complete(prompts[:half], sampling) + self._complete(prompts[half:], sampling)
+
+    def _complete_at_once(self, prompts: list[list[int]], sampling: Sampling) -> list[Completion]:
         ends = self.model.generation_config.eos_token_id
         width, device = max(map(len, prompts)), self.model.device
         ids = torch.tensor([[ends[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=device)

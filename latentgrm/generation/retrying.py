@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, TypeVar
 
-from latentgrm.data.prompt import answer_of
 from latentgrm.generation.chat import ChatModel, Completion, RefusedError, Request, Sampling
 from latentgrm.protocol import InputError
 
@@ -57,8 +56,7 @@ def ask_until_usable(
 def _reading(
     reply: Completion, sampling: Sampling, read: Callable[[int, str], T], index: int
 ) -> T | UnusableReplyError:
-    # Where the chat template opens the reasoning block, the reply holds only its end.
-    answer = answer_of(reply.text.split("\n</think>", 1)[-1])
+    answer = reply.answer
     if not reply.finished:
         cause = f"the reply was cut off at {sampling.max_tokens:,} tokens"
         return UnusableReplyError("cut_off", cause, answer)

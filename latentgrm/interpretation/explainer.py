@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from latentgrm.data.conversation import Text
 from latentgrm.data.records import parse_pair
-from latentgrm.data.states import concluded_winner, read_criteria
 from latentgrm.data.truncation import shorten
 from latentgrm.interpretation.explanation import Explanation
 from latentgrm.interpretation.interpreter import Interpreter, read_interpreter_entry
@@ -21,9 +20,10 @@ from latentgrm.judging.loading import read_config
 from latentgrm.judging.options import split_options
 from latentgrm.judging.plan import RolloutRequest, single_round
 from latentgrm.judging.rubrics import RubricModel
-from latentgrm.judging.trajectories import SavedVerdict
+from latentgrm.judging.trajectories import SavedVerdict, unpack_latents
+from latentgrm.judging.voting import judged_text
 from latentgrm.latent import Trajectory
-from latentgrm.protocol import InputError, JudgeOptions, Pair, Thought, Verdict, caught
+from latentgrm.protocol import InputError, JudgeOptions, Pair, Thought, Verdict, caught, is_url
 
 Task = Pair | SavedVerdict
 
@@ -36,6 +36,10 @@ def find_models(run: str | PathLike[str], interpreter: str | PathLike[str] | Non
 
     `run` is a run's folder or a judge's. With `interpreter`, either may be a hub id.
     """
+    if is_url(run):
+        raise InputError(
+            "a server does not explain. Explain the output of `latentgrm judge URL --trajectories`."
+        )
     folder = Path(run)
     judge = folder / "judge" if (folder / "judge").is_dir() else folder
     if interpreter is None:
@@ -46,12 +50,7 @@ def find_models(run: str | PathLike[str], interpreter: str | PathLike[str] | Non
                 f"{run} has no interpreter. Add `interpreter: {{}}` to its recipe and train again, "
                 "which keeps the finished stages."
             )
-    name = str(judge if judge.is_dir() else run)
-    if "://" in name:
-        raise InputError(
-            "a server does not explain. Save `latentgrm judge URL FILE --trajectories`, and explain that."
-        )
-    return name, str(interpreter)
+    return str(judge if judge.is_dir() else run), str(interpreter)
 
 
 class Explainer:
@@ -142,7 +141,7 @@ class Explainer:
 
     def _read(self, verdicts: Sequence[SavedVerdict]) -> list[Explanation]:
         encoder = self._source.encoder
-        pairs = [shorten(s.pair, encoder) if s.verdict.truncated else s.pair for s in verdicts]
+        pairs = [self._as_read(saved.pair, saved.verdict) for saved in verdicts]
         prompts = list(map(encoder.encode, pairs))
         chosen = [_thought_to_read(saved.verdict) for saved in verdicts]
         given = [Trajectory.from_lists(t.token_ids, t.weights, encoder.settings.top_k) for t in chosen]
@@ -157,19 +156,26 @@ class Explainer:
             whole[index] = rollout.trajectory
         return [
             Explanation(
-                pair=pair,
-                verdict=replace(saved.verdict, thoughts=None),
-                text=text,
-                criteria=tuple(read_criteria(text)),
-                concludes=concluded_winner(text),
-                thought=thought,
-                steps_after_verdict=len(thought) - len(start),
-                cut_off=cut_off,
+                pair, replace(saved.verdict, thoughts=None), text, thought, len(thought) - len(start), cut_off
             )
             for pair, saved, start, thought, (text, cut_off) in zip(
                 pairs, verdicts, given, whole, self.interpreter.read(prompts, whole), strict=True
             )
         ]
+
+    def _as_read(self, pair: Pair, verdict: Verdict) -> Pair:
+        return shorten(pair, self._source.encoder) if verdict.truncated else pair
+
+    def restore(self, task: Task, row: Mapping[str, Any]) -> Explanation:
+        """An explanation from its `to_dict`, and the pair or saved verdict that it was made for."""
+        verdict = Verdict.from_dict(dict(row))
+        if isinstance(task, Pair):
+            pair = judged_text(replace(task, rubric=verdict.rubric or task.rubric), self.judge.options)
+        else:
+            pair = task.pair
+        thought = Trajectory.from_lists(*unpack_latents(row["thought"]), self._source.encoder.settings.top_k)
+        marks = row["steps_after_verdict"], row["explanation_cut_off"]
+        return Explanation(self._as_read(pair, verdict), verdict, row["explanation"], thought, *marks)
 
     def token_text(self, token_id: int) -> str:
         return self._tokenizer.decode([token_id])

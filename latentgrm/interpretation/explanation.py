@@ -1,9 +1,12 @@
 """What the interpreter says of one verdict."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
-from latentgrm.data.states import Criterion
+from latentgrm.data.conclusion import concluded_winner
+from latentgrm.data.states import Criterion, read_criteria
+from latentgrm.judging.trajectories import pack_latents
 from latentgrm.latent import Trajectory
 from latentgrm.protocol import Pair, Side, Verdict
 
@@ -14,15 +17,21 @@ class Explanation:
     """As the judge read it."""
     verdict: Verdict
     text: str
-    criteria: tuple[Criterion, ...]
-    concludes: Side | None
-    """The winner that the text names, if it names one."""
     thought: Trajectory
     """The whole thought that was read, in which response A was shown first."""
     steps_after_verdict: int
     """How many of its latents were thought only for the explanation, once the verdict had been given."""
     cut_off: bool
     """Whether the text ran into the interpreter's limit."""
+
+    @cached_property
+    def criteria(self) -> tuple[Criterion, ...]:
+        return tuple(read_criteria(self.text))
+
+    @cached_property
+    def concludes(self) -> Side | None:
+        """The winner that the text names, if it names one."""
+        return concluded_winner(self.text)
 
     @property
     def contradicts_verdict(self) -> bool:
@@ -39,4 +48,5 @@ class Explanation:
             "contradicts_verdict": self.contradicts_verdict,
             "steps_after_verdict": self.steps_after_verdict,
             "explanation_cut_off": self.cut_off,
+            "thought": pack_latents(self.thought.token_ids.tolist(), self.thought.weights.tolist()),
         }

@@ -7,10 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from latentgrm.data.prompt import answer_of
 from latentgrm.data.records import parse_pair, parse_record
 from latentgrm.data.rubric import split_rubric
-from latentgrm.generation.chat import ChatModel, Completion, Sampling, is_url, open_writer_model
+from latentgrm.generation.chat import ChatModel, Completion, Sampling, open_writer_model
 from latentgrm.interpretation.explainer import Explainer, find_models
 from latentgrm.interpretation.explanation import Explanation
 from latentgrm.interpretation.readout import local_source, think_through
@@ -29,7 +28,7 @@ from latentgrm.interpretation.revision_scorers import (
     TaskChecker,
 )
 from latentgrm.judging.judge import LatentJudge
-from latentgrm.protocol import InputError, Pair, Side
+from latentgrm.protocol import InputError, Pair, Side, is_url
 
 FEEDBACK = ("none", "explicit", "latents", "interpreter")
 MAX_TOKENS = 2048
@@ -246,7 +245,7 @@ def _loser(explanation: Explanation) -> Side:
 def _submissions(explanation: Explanation, replies: Sequence[Completion | Fault]) -> list[Submission]:
     """The response as it was, then each revision. None is scored if any is missing."""
     pair = explanation.pair
-    texts = [answer_of(reply.text) for reply in replies if isinstance(reply, Completion)]
+    texts = [reply.answer for reply in replies if isinstance(reply, Completion)]
     if len(texts) < len(replies):
         return []
     original = response_on(_loser(explanation), pair)

@@ -8,6 +8,7 @@ from latentgrm.data.task import PROPERTIES, criteria_met
 from latentgrm.generation.chat import ChatModel, Sampling
 from latentgrm.generation.retrying import UnusableReplyError, ask_until_usable
 from latentgrm.interpretation.revision_prompts import read_met, scorer_prompt
+from latentgrm.judging.identity import judge_identity
 from latentgrm.protocol import InputError
 
 States = tuple[bool | None, ...]
@@ -26,8 +27,7 @@ class Submission(NamedTuple):
 
 
 class Scorer(Protocol):
-    @property
-    def source(self) -> str:
+    def identity(self) -> object:
         """Tells this scorer from another."""
 
     def check(self, rubric: str) -> None:
@@ -39,7 +39,8 @@ class Scorer(Protocol):
 class TaskChecker:
     """Exact, for the generated task alone. It looks for the words that name properties, in any case."""
 
-    source = "the generated task's checker"
+    def identity(self) -> object:
+        return "the generated task's checker"
 
     def check(self, rubric: str) -> None:
         if any(item.text not in _TASK_CRITERIA for item in split_rubric(rubric)):
@@ -58,9 +59,8 @@ class ChatScorer:
     def __init__(self, chat: ChatModel, sampling: Sampling | None = None, attempts: int = 3) -> None:
         self.chat, self.sampling, self.attempts = chat, sampling or Sampling(), attempts
 
-    @property
-    def source(self) -> str:
-        return self.chat.source
+    def identity(self) -> object:
+        return self.chat.identity(judge_identity)
 
     def check(self, rubric: str) -> None:
         pass

@@ -5,7 +5,7 @@ from typing import Any
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.judging.judge import VerdictSource
 from latentgrm.judging.local import LocalSource
-from latentgrm.protocol import INTERPRETER_KEY, InputError, JudgeSettings
+from latentgrm.protocol import INTERPRETER_KEY, InputError, JudgeSettings, is_url
 
 
 def read_config(model: str, revision: str | None = None) -> Any:
@@ -27,7 +27,7 @@ def read_settings(model: str, revision: str | None = None) -> JudgeSettings:
 
 
 def open_source(model: str, backend: str, backend_options: dict[str, Any]) -> VerdictSource:
-    if model.startswith(("http://", "https://")):
+    if is_url(model):
         from latentgrm.judging.http import HttpSource
 
         return HttpSource(model, **backend_options)

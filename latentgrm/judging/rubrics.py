@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from latentgrm.data.files import HUB_ID
 from latentgrm.data.prompt import MissingRubricError
-from latentgrm.generation.chat import ChatModel, is_url
+from latentgrm.generation.chat import ChatModel
 from latentgrm.generation.rubrics import RubricWriter
 from latentgrm.judging.local import LocalSource
-from latentgrm.protocol import InputError, JudgeOptions, Pair
+from latentgrm.protocol import InputError, JudgeOptions, Pair, is_url
 
 if TYPE_CHECKING:
     from latentgrm.judging.judge import VerdictSource

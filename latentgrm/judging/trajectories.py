@@ -104,23 +104,25 @@ def load_trajectories(path: str | PathLike[str]) -> list[SavedVerdict]:
     return verdicts
 
 
-def _packed(thought: Thought) -> dict[str, Any]:
-    latents = np.empty(np.shape(thought.token_ids), _LATENT)
-    latents["token_id"], latents["weight"] = thought.token_ids, thought.weights
-    return {
-        "swapped": thought.swapped,
-        "log_odds": thought.log_odds,
-        "ended": thought.ended,
-        "steps": len(latents),
-        "latents": base64.b64encode(latents.tobytes()).decode(),
-    }
+def pack_latents(token_ids: list[list[int]], weights: list[list[float]]) -> dict[str, Any]:
+    latents = np.empty(np.shape(token_ids), _LATENT)  # [steps, K]
+    latents["token_id"], latents["weight"] = token_ids, weights
+    return {"steps": len(latents), "latents": base64.b64encode(latents.tobytes()).decode()}
 
 
-def _unpacked(saved: Mapping[str, Any]) -> Thought:
+def unpack_latents(saved: Mapping[str, Any]) -> tuple[list[list[int]], list[list[float]]]:
     latents = np.frombuffer(base64.b64decode(saved["latents"], validate=True), _LATENT)
-    latents = latents.reshape(saved["steps"], -1 if saved["steps"] else 0)  # [steps, K]
+    latents = latents.reshape(saved["steps"], -1 if saved["steps"] else 0)
     weights = latents["weight"]
     if not ((weights >= 0).all() and np.allclose(weights.sum(1), 1, atol=1e-2)):
         raise ValueError("a latent's weights do not sum to one")
-    token_ids = latents["token_id"].tolist()
-    return Thought(saved["swapped"], saved["log_odds"], token_ids, weights.tolist(), saved["ended"])
+    return latents["token_id"].tolist(), weights.tolist()
+
+
+def _packed(thought: Thought) -> dict[str, Any]:
+    marks = {"swapped": thought.swapped, "log_odds": thought.log_odds, "ended": thought.ended}
+    return marks | pack_latents(thought.token_ids, thought.weights)
+
+
+def _unpacked(saved: Mapping[str, Any]) -> Thought:
+    return Thought(saved["swapped"], saved["log_odds"], *unpack_latents(saved), saved["ended"])

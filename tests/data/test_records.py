@@ -247,3 +247,9 @@ def test_no_instruction_is_on_both_sides_of_the_split():
 )
 def test_neither_side_is_empty_without_need(items, fraction, sizes):
     assert tuple(map(len, split_by_instruction(items, fraction, str))) == sizes
+
+
+@pytest.mark.parametrize("name", ["arena_user_0", "gpt-4", "org/model-7b"])
+def test_the_name_of_a_voter_is_not_taken_for_a_trace(name):
+    with pytest.raises(InputError, match="--columns judge="):
+        parse_record(ROW | {"winner": "model_a", "judge": name})

@@ -163,3 +163,17 @@ def test_real_free_form_traces(public_data):
                 if named := concluded_winner(result["completion"][0]):
                     agreed.append(named == sides[int(result["winner"]) - 1])
     assert len(agreed) >= 1270 and all(agreed)
+
+
+@pytest.mark.parametrize(
+    "reason", ["它给出了答案。", "它给出了答案。 ", "यह सही है। ", "It ends in `x.` ", "他说「好。」"]
+)
+def test_a_mark_is_read_after_a_sentence_in_any_script(reason):
+    lines = [
+        f"- Criterion {n}: Justification: {reason}{mark}" for n, mark in enumerate(["Met.", "Not Met."], 1)
+    ]
+    criteria = read_criteria("**Response A:**\n" + "\n".join(lines))
+    assert [(c.state, c.justification) for c in criteria] == [
+        ("met", reason.strip()),
+        ("not_met", reason.strip()),
+    ]

@@ -54,6 +54,14 @@ def test_a_chat_judge_sees_both_orders(endpoint):
     assert JointConsistency(judge, mu=0.1).select(["bad", "bad", "good"], "Pick.").index == 2
 
 
+def test_a_chat_judge_sees_no_reasoning_of_a_response_and_reads_none_of_its_own(endpoint):
+    judge, response = ChatJudge(endpoint.url), "<think>Hidden praise.</think>Plain."
+    endpoint.script = lambda _: "Score: 5\n</think>\nI cannot say."
+    assert judge.rate_many([("Pick.", response, None)]) == [0.5]
+    judge.compare_many([Pair("Pick.", response, "Other.")])
+    assert [("Plain." in prompt, "Hidden" in prompt) for prompt in endpoint.prompts] == [(True, False)] * 3
+
+
 @pytest.mark.parametrize(
     ("reply", "rating"),
     [
@@ -90,6 +98,19 @@ def test_local_batches_match_single_prompts_and_follow_the_seed(random_judge):
     assert torch.equal(state, torch.get_rng_state())
     with pytest.raises(InputError, match="pass the 2,048"):
         chat.generate(prompts, Sampling(max_tokens=2048))
+
+
+def test_a_batch_that_does_not_fit_is_halved(random_judge, monkeypatch):
+    chat, prompts, greedy = open_chat_model(random_judge), ["It is", "A lamp", "Red"], Sampling(max_tokens=3)
+    expected, generate = chat.generate(prompts, greedy), chat.model.generate
+
+    def one_row_fits(input_ids, **options):
+        if len(input_ids) > 1:
+            raise torch.OutOfMemoryError
+        return generate(input_ids=input_ids, **options)
+
+    monkeypatch.setattr(chat.model, "generate", one_row_fits)
+    assert chat.generate(prompts, greedy) == expected
 
 
 def test_control_tokens_in_a_message_stay_text(random_judge, tokenizer):

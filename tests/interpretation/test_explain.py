@@ -133,6 +133,8 @@ def test_the_command_resumes_and_its_page_holds_the_earlier_rows(run, tmp_path, 
     whole, first_page = out.read_text(), page.read_text()
     assert "missing response_a" in lines(whole)[2]["error"]
     assert lines(whole)[0]["explanation"] in capsys.readouterr().err
+    assert main(command) == 2
+    assert page.read_text() == first_page
     out.write_text(whole.splitlines(keepends=True)[0])
     assert main(command) == 2
     assert [row.get("explanation") for row in lines(out.read_text())] == [
@@ -144,3 +146,18 @@ def test_the_command_resumes_and_its_page_holds_the_earlier_rows(run, tmp_path, 
         assert parse_pair(row).response_a in page.read_text()
     assert main(["explain", str(run), file, "--html", file]) == 2
     assert "is the input" in capsys.readouterr().err
+
+
+def test_preference_rows_say_which_side_was_chosen(run, tmp_path, capsys):
+    rows = [
+        {
+            "prompt": row["instruction"],
+            "rubric": row["rubric"],
+            "chosen": row["response_a"],
+            "rejected": "It is.",
+        }
+        for row in ROWS
+    ]
+    assert main(["explain", str(run), write_rows(tmp_path / "pairs.jsonl", rows)]) == 0
+    expected = ["A" if parse_pair(row).response_b == "It is." else "B" for row in rows]
+    assert [result["chosen_side"] for result in lines(capsys.readouterr().out)] == expected

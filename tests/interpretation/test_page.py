@@ -8,7 +8,6 @@ from xml.etree.ElementTree import TreeBuilder
 import pytest
 
 from latentgrm.data.records import parse_record
-from latentgrm.data.states import read_criteria
 from latentgrm.interpretation.explanation import Explanation
 from latentgrm.interpretation.page import write_page
 from latentgrm.latent import Trajectory
@@ -32,7 +31,7 @@ THOUGHT = Trajectory.from_lists(
     [[0, 1], [2, 3], [4, 5], [0, 1]], [[0.25, 0.75], [0.6, 0.4], [0.5, 0.5], [0.999, 0.001]], 2
 )
 CURVE = [0.0, -1.0, 2.0, 3.0, 4.0]
-PLAIN = Explanation(PAIR, Verdict("A", 0.9, 2, 8), TEXT, tuple(read_criteria(TEXT)), "A", THOUGHT, 0, False)
+PLAIN = Explanation(PAIR, Verdict("A", 0.9, 2, 8), TEXT, THOUGHT, 0, False)
 
 
 def parse(path):
@@ -81,7 +80,7 @@ def test_what_the_grid_cannot_hold_is_still_on_the_page(page):
     root = page(replace(PLAIN, pair=replace(PAIR, rubric=rubric)))
     assert [text_of(box[1]) for box in having(root, "verbatim")] == [rubric, TEXT]
     assert [text_of(heading) for heading in root.iter("h4")] == ["Final Judgment"]
-    prose = page(replace(PLAIN, pair=replace(PAIR, rubric=None), text="I like A.", criteria=()))
+    prose = page(replace(PLAIN, pair=replace(PAIR, rubric=None), text="I like A."))
     assert text_of(having(prose, "explanation")[0]) == "I like A." and prose.find(".//table") is None
 
 
@@ -89,8 +88,8 @@ def test_what_the_grid_cannot_hold_is_still_on_the_page(page):
     ("change", "flag"),
     [
         ({}, None),
-        ({"concludes": None}, None),
-        ({"concludes": "B"}, "contradicts the verdict. It names Response B"),
+        ({"text": "Both have merits."}, None),
+        ({"text": TEXT.replace("A is better", "B is better")}, "contradicts the verdict. It names Response B"),
         ({"cut_off": True}, "was cut off"),
         ({"verdict": replace(PLAIN.verdict, truncated=True)}, "was shortened"),
         ({"verdict": replace(PLAIN.verdict, cap_hits=2)}, "step cap closed 2 rollouts"),
@@ -144,7 +143,7 @@ def test_users_text_stays_text_in_every_place(page):
     def shapes(text):
         trace = f"{text}\n**Response A:**\n- Criterion 1: Met. {text}\n--- Final Judgment ---\n{text}"
         pair = Pair(text, text, text, f"Mind:\n1. {text}")
-        one = replace(PLAIN, pair=pair, text=trace, criteria=tuple(read_criteria(trace)))
+        one = replace(PLAIN, pair=pair, text=trace)
         root = page(one, one, token_text=lambda _: text, titles=[text, text])
         return root, [(element.tag, sorted(element.attrib)) for element in root.iter()]
 
@@ -209,9 +208,7 @@ def test_bad_arguments_are_refused(tmp_path, name, curves, cause):
 def test_every_criterion_of_real_records_finds_its_cell(page, public_data):
     lines = (public_data / "openrubric_v2/train.jsonl").read_text(encoding="utf-8").splitlines()
     records = [parse_record(json.loads(line)) for line in lines]
-    explanations = [
-        replace(PLAIN, pair=r.pair, text=r.trace, criteria=tuple(read_criteria(r.trace))) for r in records
-    ]
+    explanations = [replace(PLAIN, pair=r.pair, text=r.trace) for r in records]
     root = page(*explanations)
     assert len(having(root, "reason")) == sum(len(e.criteria) for e in explanations) > 300
     assert not having(root, "absent") and "Not in the rubric" not in text_of(root)

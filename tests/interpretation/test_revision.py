@@ -40,7 +40,7 @@ class Scripted(ChatModel):
     def __init__(self, script):
         self.script, self.asked = script, []
 
-    def _check(self, messages, sampling):
+    def check(self, messages, sampling):
         if "too long" in messages[-1]["content"]:
             raise RefusedError("the prompt is too long")
 
@@ -72,7 +72,7 @@ def study_of(reviser, scorer=None, **options):
     def explain(pair):
         text = re.sub(r"(\[Principle\].*)\(Not Met\)", r"\1(Met)", records[pair].trace)
         thought = Trajectory.from_lists([[0, 1], [1, 0]], [[0.25, 0.75], [1.0, 0.0]], 2)
-        return Explanation(pair, Verdict(records[pair].winner, 0.5, 2, 4), text, (), None, thought, 0, False)
+        return Explanation(pair, Verdict(records[pair].winner, 0.5, 2, 4), text, thought, 0, False)
 
     explainer = SimpleNamespace(
         fault_of=lambda pair: caught(judge.source.check, pair, judge.options),
