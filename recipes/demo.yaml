@@ -51,6 +51,6 @@ stage2:
   kl_weight: 4.0  # Few of a thought's tokens depend on the pair, and they must outweigh the read-outs' noise.
 
 interpreter:
-  max_steps: 1000
+  max_steps: 2000
   learning_rate: 3.0e-3
   eval_strategy: "no"

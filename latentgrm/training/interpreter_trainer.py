@@ -37,7 +37,7 @@ class InterpreterConfig(LatentConfig):
         default=0.5, metadata={"help": "Share of visits on which the latents get the judge's Gumbel noise."}
     )
     foreign_prompt_share: float = field(
-        default=0.25,
+        default=0.5,
         metadata={"help": "Share of visits with another record's prompt, so that only the latents can help."},
     )
 

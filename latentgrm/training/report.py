@@ -27,6 +27,7 @@ _CONTROL = "Latent, shuffled latents"
 _FIDELITY = {
     "state_macro_f1": "State Macro-F1",
     "vector_exact": "Vector Exact",
+    "same_text": "Same text",
     "rouge_l": "ROUGE-L",
     "bertscore": "BERTScore",
     "names_winner": "Names the winner",
