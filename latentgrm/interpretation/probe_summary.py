@@ -1,11 +1,13 @@
 """Means over probes, with bootstrap intervals that resample whole instructions."""
 
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from latentgrm.evaluation.bootstrap import Estimate, bootstrap_mean
 from latentgrm.interpretation.probe import CONDITIONS, PERCENTS, Probe
+from latentgrm.judging.identity import short_digest
 
 _Row = Mapping[str, Any]
 
@@ -31,8 +33,11 @@ class ProbeSummary:
         self._count += 1
         self._capped += row["cap_hits"] > 0
         if "shifts" in row:
-            self._edited.append(row)
-            self._instructions.append(instruction.strip())
+            # Only the numbers are kept, and packed: a row also holds the user's columns.
+            shifts = {condition: array("d", curve) for condition, curve in row["shifts"].items()}
+            lead = row["log_odds"][-1] * (1 if row["favours"] == "A" else -1)
+            self._edited.append({"shifts": shifts, "lead": lead})
+            self._instructions.append(short_digest(instruction.strip()))
         if "without" in row:
             self._deciding[row["deciding_criterion"]] += 1
 
@@ -49,8 +54,7 @@ class ProbeSummary:
         """The share of pairs that the favoured response wins under a condition, or under the original."""
         wins = 0
         for row in self._edited:
-            original = row["log_odds"][-1] * (1 if row["favours"] == "A" else -1)
-            wins += original + (row["shifts"][condition][-1] if condition else 0) > 0
+            wins += row["lead"] + (row["shifts"][condition][-1] if condition else 0) > 0
         return wins / len(self._edited)
 
     def __str__(self) -> str:

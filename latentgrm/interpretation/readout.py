@@ -2,13 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from latentgrm.judging.judge import LatentJudge
 from latentgrm.judging.local import LocalSource
-from latentgrm.judging.plan import Prompt, Rollout, RolloutRequest, single_round
+from latentgrm.judging.plan import Prompt, Rollout, RolloutRequest, rounds_of, single_round
 from latentgrm.judging.voting import plan_verdict
-from latentgrm.latent import Trajectory
 from latentgrm.protocol import InputError, Pair
+
+if TYPE_CHECKING:
+    from latentgrm.latent import Trajectory
+
+_READOUTS_AT_ONCE = 11
+"""Attention spans all rollouts of a prompt: with all N at once, its cost would grow as N to the fourth."""
 
 
 def local_source(judge: LatentJudge) -> LocalSource:
@@ -34,7 +40,10 @@ def think_through(judge: LatentJudge, pairs: Sequence[Pair]) -> list[Rollout]:
 
 
 def log_odds_along(
-    judge: LatentJudge, pairs: Sequence[Pair], thoughts: Sequence[Trajectory], steps: Sequence[Sequence[int]]
+    judge: LatentJudge,
+    pairs: Sequence[Pair],
+    thoughts: Sequence["Trajectory"],
+    steps: Sequence[Sequence[int]],
 ) -> list[list[float]]:
     """For each pair, shown with A first: the log-odds for A after each given number of its latents."""
     plans, asked = [], []
@@ -44,7 +53,7 @@ def log_odds_along(
         if distinct := sorted(set(counts)):
             prompt = prompt_of(judge, pair)
             requests = [RolloutRequest(prompt=prompt, max_steps=n, prefix=thought[:n]) for n in distinct]
-            plans.append(single_round(requests))
+            plans.append(rounds_of(_READOUTS_AT_ONCE, requests))
         asked.append(distinct)
     outcomes = iter(local_source(judge).run(plans))
     curves = []

@@ -1,10 +1,12 @@
 """The contract between voting, which decides what to run, and a backend, which decides how."""
 
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
-from latentgrm.latent import Trajectory
+if TYPE_CHECKING:  # A server's client imports this module, and needs no torch.
+    from latentgrm.latent import Trajectory
 
 T = TypeVar("T")
 Prompt = tuple[int, ...]
@@ -20,13 +22,13 @@ class RolloutRequest:
     min_steps: int = 0
     noise_scale: float = 0.0
     noise_key: int = 0
-    prefix: Trajectory | None = None
+    prefix: "Trajectory | None" = None
     """Latents fed as they are before thinking goes on. They count as steps, `max_steps` at most."""
 
 
 @dataclass(frozen=True)
 class Rollout:
-    trajectory: Trajectory
+    trajectory: "Trajectory"
     """On the CPU, the request's prefix included."""
     log_odds: float
     """In favour of the response shown first."""
@@ -54,15 +56,22 @@ class Backend(Protocol):
 
 def single_round(requests: list[RolloutRequest]) -> Plan[list[Rollout]]:
     """A plan that runs the given rollouts and returns them."""
+    return rounds_of(len(requests), requests)
+
+
+def rounds_of(size: int, requests: list[RolloutRequest]) -> Plan[list[Rollout]]:
+    """A plan that runs the given rollouts, `size` at a time, and returns them."""
+    parts = [requests[start : start + size] for start in range(0, len(requests), size)]
 
     def rounds() -> Generator[list[RolloutRequest], list[Rollout], list[Rollout]]:
-        return (yield requests)
+        rollouts: list[Rollout] = []
+        for part in parts:
+            rollouts += yield part
+        return rollouts
 
-    prompts = [request.prompt for request in requests]
-    width = max(map(prompts.count, prompts))
-    return Plan(
-        tuple(dict.fromkeys(prompts)), width, max(request.max_steps for request in requests), rounds()
-    )
+    prompts = tuple(dict.fromkeys(request.prompt for request in requests))
+    width = max(max(Counter(request.prompt for request in part).values()) for part in parts)
+    return Plan(prompts, width, max(request.max_steps for request in requests), rounds())
 
 
 def run_in_rounds(plans: Sequence[Plan[T]], roll: Callable[[list[RolloutRequest]], list[Rollout]]) -> list[T]:

@@ -4,12 +4,15 @@ import math
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from statistics import fmean, median
+from typing import TYPE_CHECKING
 
 from latentgrm.data.prompt import OverlongError, PromptEncoder, answer_of
 from latentgrm.data.truncation import shorten
 from latentgrm.judging.plan import Plan, Prompt, Rollout, RolloutRequest
-from latentgrm.latent import Trajectory, draw_key
 from latentgrm.protocol import Calibration, InputError, JudgeOptions, JudgeSettings, Pair, Thought, Verdict
+
+if TYPE_CHECKING:  # A server's client imports this module, and needs no torch.
+    from latentgrm.latent import Trajectory
 
 Rounds = Generator[list[RolloutRequest], list[Rollout], Verdict]
 
@@ -36,6 +39,8 @@ def plan_verdict(pair: Pair, encoder: PromptEncoder, options: JudgeOptions) -> P
 
 def plan_replay(pair: Pair, verdict: Verdict, encoder: PromptEncoder, options: JudgeOptions) -> Plan[Verdict]:
     """Plan to read a pair's verdict again from the thoughts saved in `verdict`, without thinking anew."""
+    from latentgrm.latent import Trajectory
+
     if verdict.thoughts is None:
         raise InputError("the verdict has no thoughts to replay: judge with `trajectories=True`")
     orders = [thought.swapped for thought in verdict.thoughts]
@@ -123,7 +128,7 @@ class _Ballot:
             self.rollouts += yield self._noisy(range(self.votes - 1))
         return self._verdict(fmean(self._log_odds()))
 
-    def replay(self, trajectories: Sequence[Trajectory]) -> Rounds:
+    def replay(self, trajectories: Sequence["Trajectory"]) -> Rounds:
         """One given trajectory after each prompt, pooled as the protocol pools its own."""
         if not trajectories:
             return self._verdict(0.0)
@@ -152,6 +157,8 @@ class _Ballot:
         self.rollouts = list(rollouts.values())
 
     def _noisy(self, votes: range) -> list[RolloutRequest]:
+        from latentgrm.latent import draw_key
+
         prompt_keys = [draw_key(self.options.seed, prompt) for prompt in self.prompts]
         return [
             RolloutRequest(

@@ -1,8 +1,10 @@
 import csv
 import json
+import pickle
 from dataclasses import replace
 
 import pytest
+import torch
 
 from latentgrm import LatentJudge
 from latentgrm.cli import main
@@ -229,3 +231,22 @@ def test_the_command_names_bad_rows_and_probes_the_rest(command, tmp_path):
     assert status == 2 and "bad rows: 2 of 3" in log and "Pairs probed: 1." in log
     assert "no criterion 9" in unknown["error"] and "the limit is 512" in long["error"]
     assert (sound["input_shifts"], sound["shifts"]["edit"][-1]) == ("mine", pytest.approx(6))
+
+
+def test_a_long_thought_is_read_in_narrow_rounds_as_it_is_one_read_out_at_a_time(random_judge, monkeypatch):
+    judge, pair = LatentJudge.from_pretrained(random_judge), parse_pair(ROW)
+    torch.manual_seed(0)
+    thought = Trajectory(torch.randint(5, 500, (30, 10)), torch.rand(30, 10).softmax(-1))
+    alone = [log_odds_along(judge, [pair], [thought], [[count]])[0][0] for count in range(31)]
+    plans, run = [], judge.source.run
+    monkeypatch.setattr(judge.source, "run", lambda given: plans.extend(given) or run(given))
+    assert log_odds_along(judge, [pair], [thought], [range(31)]) == [pytest.approx(alone, abs=1e-4)]
+    assert [plan.width for plan in plans] == [11]
+
+
+def test_a_summary_keeps_none_of_the_users_text():
+    row = {"log_odds": [1.0], "cap_hits": 0, "favours": "B", "shifts": {"edit": [3.0]}, "notes": "x" * 10_000}
+    summary = ProbeSummary()
+    summary.add("y" * 10_000, row)
+    assert len(pickle.dumps(summary)) < 1000
+    assert (summary.favoured_wins(), summary.favoured_wins("edit")) == (0, 1)
