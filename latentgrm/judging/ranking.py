@@ -1,13 +1,13 @@
 """Scores for N responses from pairwise probabilities."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import combinations
 
 import numpy as np
 
 from latentgrm.judging.voting import judged_text
-from latentgrm.latent import draw_key
 from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
 
 _RIDGE = 0.01
@@ -31,6 +31,8 @@ class Tournament:
         options: JudgeOptions,
         all_pairs: bool = False,
     ) -> None:
+        from latentgrm.latent import draw_key  # It loads torch, which comparing on a server does without.
+
         if isinstance(responses, str) or not all(isinstance(response, str) for response in responses):
             raise InputError("responses must be a list of texts")
         self._answers = [judged_text(Pair("", response, ""), options).response_a for response in responses]
@@ -56,32 +58,52 @@ class Tournament:
         whether they met or not. An empty or unfinished answer scores 0.
         """
         observed = np.array([verdict.p_a for verdict in verdicts])
-        design = np.zeros((len(self._matches), len(self._entrants)))
+        matches = np.array(self._matches, dtype=int).reshape(-1, 2)
         ties = np.arange(len(self._entrants))
-        for row, (first, second) in enumerate(self._matches):
-            design[row, first], design[row, second] = 1, -1
-            if abs(observed[row] - 0.5) <= tie_margin:
+        for first, second in matches[np.abs(observed - 0.5) <= tie_margin]:
+            if ties[first] != ties[second]:
                 ties[ties == ties[second]] = ties[first]
-        sharing = ties[:, None] == np.unique(ties)  # [entrants, strengths]
-        strengths = sharing @ _fit(design @ sharing, observed, _RIDGE * sharing.sum(axis=0))
+        _, shared, sizes = np.unique(ties, return_inverse=True, return_counts=True)
+        strengths = _fit(shared[matches], observed, _RIDGE * sizes)[shared]
         strengths = _level(strengths, 2 * math.atanh(2 * tie_margin))
         by_answer = dict(zip(self._entrants, _sigmoid(strengths).tolist(), strict=True))
         return [by_answer.get(answer, 0.0) for answer in self._answers]
 
 
-def _fit(design: np.ndarray, observed: np.ndarray, ridge: np.ndarray) -> np.ndarray:
+def _fit(matches: np.ndarray, observed: np.ndarray, ridge: np.ndarray) -> np.ndarray:
     """Bradley-Terry strengths by Newton's method, in steps short enough not to overshoot."""
-    strengths = np.zeros(len(ridge))
+    (first, second), count = matches.T, len(ridge)
+
+    def net(values: np.ndarray) -> np.ndarray:
+        return np.bincount(first, values, count) - np.bincount(second, values, count)
+
+    def curvature(variances: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        return net(variances * (direction[first] - direction[second])) + ridge * direction
+
+    strengths = np.zeros(count)
     for _ in range(100):
-        expected = _sigmoid(design @ strengths)
-        gradient = design.T @ (observed - expected) - ridge * strengths
-        curvature = design.T * (expected * (1 - expected)) @ design + np.diag(ridge)
-        step = np.linalg.solve(curvature, gradient)
+        expected = _sigmoid(strengths[first] - strengths[second])
+        gradient = net(observed - expected) - ridge * strengths
+        step = _solve(partial(curvature, expected * (1 - expected)), gradient)
         size = np.abs(step).max(initial=0)
         strengths += step / max(1, size)
         if size < 1e-9:
             break
     return strengths
+
+
+def _solve(times: Callable[[np.ndarray], np.ndarray], target: np.ndarray) -> np.ndarray:
+    """Conjugate gradients. A dense matrix would take cubic time in the number of responses."""
+    solution, residual, direction = 0 * target, target, target
+    error = residual @ residual
+    enough = 1e-8 * error  # The next Newton step mends the rest.
+    while error > enough:
+        image = times(direction)
+        length = error / (direction @ image)
+        solution, residual = solution + length * direction, residual - length * image
+        error, previous = residual @ residual, error
+        direction = residual + error / previous * direction
+    return solution
 
 
 def _level(strengths: np.ndarray, width: float) -> np.ndarray:

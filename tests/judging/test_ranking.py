@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 
+from latentgrm.judging import ranking
 from latentgrm.protocol import InputError
 from tests.judging.scripted import larger_number, scripted_judge
 
@@ -19,6 +20,21 @@ def test_few_comparisons_recover_the_strengths(count):
     assert scores == pytest.approx(1 / (1 + np.exp(-strengths)), abs=0.03)
     assert [scores[index] for index in np.argsort(strengths)] == sorted(scores)
     assert judge.source.backend.batches[0] <= 2 * count
+
+
+@pytest.mark.parametrize(("count", "matches"), [(2, 1), (8, 16), (8, 100), (200, 400)])
+@pytest.mark.parametrize("certain", [False, True])
+def test_the_fit_is_that_of_a_dense_newton_iteration(count, matches, certain):
+    rng = np.random.default_rng(count)
+    sides, ridge = rng.integers(count, size=(matches, 2)), 0.01 * rng.integers(1, 4, count)
+    observed = (sides[:, 0] > sides[:, 1]).astype(float) if certain else rng.random(matches)
+    design, strengths = np.eye(count)[sides[:, 0]] - np.eye(count)[sides[:, 1]], np.zeros(count)
+    for _ in range(40):
+        expected = 1 / (1 + np.exp(-design @ strengths))
+        curvature = design.T * (expected * (1 - expected)) @ design + np.diag(ridge)
+        step = np.linalg.solve(curvature, design.T @ (observed - expected) - ridge * strengths)
+        strengths += step / max(1, np.abs(step).max())
+    assert ranking._fit(sides, observed, ridge) == pytest.approx(strengths, abs=1e-11)
 
 
 def test_certain_verdicts_give_finite_scores_in_order():
