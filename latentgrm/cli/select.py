@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,9 @@ from latentgrm.protocol import InputError
 
 if TYPE_CHECKING:
     from latentgrm.consensus import Group, Method, Selection
+    from latentgrm.data.files import Row
+
+_Parsed = tuple["Row", "Group | InputError"]
 
 _EMBEDDING = ("extract", "encoder", "pooling", "min_cluster_size")
 _RATING = ("extract", "field", "rater", "chat_name")
@@ -27,6 +30,7 @@ _OPTIONS = {
 }
 _FLAGS = {"model": "judge", "cluster": "no-cluster"}
 _ROWS_AT_ONCE = 256
+_CANDIDATES_AT_ONCE = 64 * _ROWS_AT_ONCE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,10 +94,10 @@ def run(args: argparse.Namespace) -> None:
     faults, total, unchosen = Faults(), 0, 0
     with open_output(args.output, args.file) as write, tqdm(unit="row", disable=None) as progress:
         method = _method(args)
-        while batch := list(islice(rows, _ROWS_AT_ONCE)):
-            groups = [row.parse(parse) for row in batch]
-            outcomes = iter(_select(method, [group for group in groups if isinstance(group, Group)]))
-            for row, group in zip(batch, groups, strict=True):
+        parsed = ((row, row.parse(parse)) for row in rows)
+        while batch := _next_batch(parsed):
+            outcomes = iter(_select(method, [group for _, group in batch if isinstance(group, Group)]))
+            for row, group in batch:
                 outcome = next(outcomes) if isinstance(group, Group) else group
                 if isinstance(outcome, InputError):
                     faults.add(row.location, outcome)
@@ -113,6 +117,16 @@ def run(args: argparse.Namespace) -> None:
             file=sys.stderr,
         )
     faults.raise_if_any(total, "Their output lines hold an `error`; every other row is scored.")
+
+
+def _next_batch(rows: Iterator[_Parsed]) -> list[_Parsed]:
+    batch, candidates = [], 0
+    for row, group in islice(rows, _ROWS_AT_ONCE):
+        batch.append((row, group))
+        candidates += 0 if isinstance(group, InputError) else len(group.candidates)
+        if candidates >= _CANDIDATES_AT_ONCE:
+            break
+    return batch
 
 
 def _select(method: "Method", groups: Sequence["Group"]) -> list["Selection | InputError"]:

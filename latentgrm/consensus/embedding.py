@@ -64,7 +64,7 @@ class Encoder:
 
     def __call__(self, texts: list[str]) -> np.ndarray:
         # Half an emoji, as JSON may hold, is no character that a tokenizer takes.
-        chunks = [self._chunks(text.encode(errors="replace").decode()) for text in texts]
+        chunks = self._chunks([text.encode(errors="replace").decode() for text in texts])
         flat = [chunk for parts in chunks for chunk in parts]
         vectors = self.model.encode(
             flat, batch_size=_BATCH, normalize_embeddings=True, show_progress_bar=False
@@ -72,24 +72,29 @@ class Encoder:
         ends = np.cumsum([len(parts) for parts in chunks])
         return np.stack([part.mean(axis=0) for part in np.split(vectors, ends[:-1])])
 
-    def _chunks(self, text: str) -> list[str]:
-        """Parts of equal length that each fit."""
+    def _chunks(self, texts: list[str]) -> list[list[str]]:
         tokenizer = self.model.tokenizer
         if not getattr(tokenizer, "is_fast", False):  # Static embeddings, which have no limit.
-            return [text]
-        tokens = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids = tokens["input_ids"]
-        if 2 * ids.count(tokenizer.unk_token_id) > len(ids) and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "%s cannot read answers such as %a. Use a multilingual encoder.", self.name, text[:40]
-            )
+            return [[text] for text in texts]
+        tokens = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        unknown = tokenizer.unk_token_id
+        for text, ids in zip(texts, tokens["input_ids"], strict=True):
+            if 2 * ids.count(unknown) > len(ids) and not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "%s cannot read answers such as %a. Use a multilingual encoder.", self.name, text[:40]
+                )
         room = self.model.max_seq_length - tokenizer.num_special_tokens_to_add()
-        if len(ids) <= room:
-            return [text]
-        count = math.ceil(len(ids) / (0.9 * room))  # A word cut in two takes more tokens.
-        cuts = [tokens["offset_mapping"][len(ids) * part // count][0] for part in range(1, count)]
-        return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+        return [_parts(*each, room) for each in zip(texts, tokens["offset_mapping"], strict=True)]
+
+
+def _parts(text: str, offsets: Sequence[tuple[int, int]], room: int) -> list[str]:
+    """Of equal length, each within `room` tokens."""
+    if len(offsets) <= room:
+        return [text]
+    count = math.ceil(len(offsets) / (0.9 * room))  # A word cut in two takes more tokens.
+    cuts = [offsets[len(offsets) * part // count][0] for part in range(1, count)]
+    return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
 
 
 def as_encoder(encoder: str | Embed) -> Embed:

@@ -48,7 +48,9 @@ def distances_to(vectors: np.ndarray, point: np.ndarray) -> np.ndarray:
 
 
 def pairwise_distances(vectors: np.ndarray) -> np.ndarray:
-    return np.stack([distances_to(vectors, vector) for vector in vectors])
+    from scipy.spatial.distance import pdist, squareform
+
+    return squareform(pdist(vectors))
 
 
 def weighted_mean(vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from torch import distributed
-
 from latentgrm.consensus.method import here
 from latentgrm.protocol import InputError
 
@@ -17,12 +15,16 @@ _FSDP_LOADING = "FSDP_CPU_RAM_EFFICIENT_LOADING"
 
 
 def rank_and_count() -> tuple[int, int]:
+    from torch import distributed  # `latentgrm select` imports this package, and has no ranks.
+
     is_running = distributed.is_available() and distributed.is_initialized()
     return (distributed.get_rank(), distributed.get_world_size()) if is_running else (0, 1)
 
 
 def gather(value: T) -> list[T]:
     """Every rank's value, in the order of the ranks."""
+    from torch import distributed
+
     values = [value] * rank_and_count()[1]
     if len(values) > 1:
         distributed.all_gather_object(values, value)

@@ -4,6 +4,7 @@ import pytest
 
 from latentgrm import LatentJudge
 from latentgrm.cli import main
+from latentgrm.consensus import Group, Majority
 from tests.consensus.fakes import save_tiny_encoder
 
 
@@ -76,3 +77,18 @@ def test_methods_with_a_latent_judge(select, random_judge):
 def test_bad_options(select, flags, cause):
     status, rows, err = select([{"candidates": ["a"]}], *flags)
     assert (status, rows) == (2, []) and cause in err
+
+
+def test_large_groups_come_in_smaller_batches_with_the_same_results(select, monkeypatch):
+    rows = [{"candidates": [index % (2 + row) for index in range(4096)]} for row in range(6)]
+    sizes, select_many = [], Majority.select_many
+
+    def counted(self, groups):
+        sizes.append(len(groups))
+        return select_many(self, groups)
+
+    monkeypatch.setattr(Majority, "select_many", counted)
+    status, results, _ = select(rows, "--method", "majority")
+    assert status == 0 and sizes == [4, 2]
+    whole = select_many(Majority(), list(map(Group.from_row, rows)))
+    assert [result["scores"] for result in results] == [selection.scores for selection in whole]

@@ -218,3 +218,12 @@ def test_the_majority_on_cruxeval(public_data):
     data = cruxeval(public_data)
     choices = [selection.index for selection in Majority().select_many(data.groups)]
     assert data.measure(choices) == pytest.approx(34.6, abs=0.05)
+
+
+@pytest.mark.parametrize("count", [1, 2, 30])
+def test_pairwise_distances_are_those_to_each_vector_and_copies_have_none(count):
+    vectors = np.random.default_rng(0).normal(size=(count, 16))
+    vectors[-1] = vectors[0]
+    distances = geometry.pairwise_distances(vectors)
+    assert distances == pytest.approx(np.stack([geometry.distances_to(vectors, each) for each in vectors]))
+    assert distances[0, -1] == 0 and (distances[0] == distances[-1]).all()
