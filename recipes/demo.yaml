@@ -18,7 +18,8 @@ judge:
   rubric_source: latentgrm sample-data
 
 trainer:
-  per_device_train_batch_size: 8
+  global_batch_size: 8
+  per_device_train_batch_size: 16
   per_device_eval_batch_size: 64
   learning_rate: 4.0e-3
   activation_checkpointing: false
@@ -27,7 +28,7 @@ trainer:
 
 verdict_only:  # As many examples as Stage 2 gets.
   max_steps: 2000
-  per_device_train_batch_size: 16
+  global_batch_size: 16
   learning_rate: 3.0e-3
 explicit:
   max_steps: 700
@@ -46,7 +47,7 @@ anchor:
 
 stage2:
   max_steps: 2000
-  per_device_train_batch_size: 16
+  global_batch_size: 16
   learning_rate: 3.0e-3
   kl_weight: 4.0  # Few of a thought's tokens depend on the pair, and they must outweigh the read-outs' noise.
 

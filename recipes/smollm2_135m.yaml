@@ -28,3 +28,6 @@ anchor: {}
 stage2:
   num_train_epochs: 3
   eval_strategy: epoch
+
+interpreter:
+  eval_strategy: "no"
