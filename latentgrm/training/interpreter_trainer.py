@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from os import PathLike
 from typing import Any
 
@@ -16,13 +17,13 @@ from latentgrm.interpretation.interpreter import interpreter_settings, mark_as_i
 from latentgrm.judging.identity import judge_identity
 from latentgrm.judging.loading import read_settings
 from latentgrm.latent import draw_key, mix, perturb
-from latentgrm.protocol import InputError, JudgeSettings
-from latentgrm.training.autoencoder import TraceAutoencoder
-from latentgrm.training.base_trainer import LatentConfig, LatentTrainer, open_backbone
-from latentgrm.training.examples import Example, with_traces
+from latentgrm.protocol import InputError
+from latentgrm.training.base_trainer import LatentConfig
+from latentgrm.training.decoder_trainer import DecoderTrainer
+from latentgrm.training.examples import Example
 from latentgrm.training.head import cross_entropy
 from latentgrm.training.judge_folder import merged, save_judge
-from latentgrm.training.packing import SOFT, Row, hidden_states, use_packed_attention
+from latentgrm.training.packing import SOFT, Row, hidden_states
 
 _TEXT_HEADROOM = 1.25
 """An explanation may be this much longer than the longest trace that was learnt."""
@@ -48,7 +49,7 @@ class InterpreterConfig(LatentConfig):
         super().__post_init__()
 
 
-class InterpreterTrainer(LatentTrainer):
+class InterpreterTrainer(DecoderTrainer):
     """`model` is Stage 1's `trainer.model`, or any backbone. The datasets come from `export_targets`, and
     `with_own_thoughts` adds the judge's to them.
 
@@ -57,31 +58,10 @@ class InterpreterTrainer(LatentTrainer):
 
     model: Any
 
-    def __init__(
-        self,
-        model: Any,
-        args: InterpreterConfig,
-        train_dataset: Dataset,
-        eval_dataset: Dataset | None = None,
-        processing_class: Any = None,
-        settings: JudgeSettings | None = None,
-        **kwargs: Any,
-    ) -> None:
-        if isinstance(model, TraceAutoencoder):
-            model = model.to(args.device).into_decoder()
-        model, processing_class, settings = open_backbone(model, args, processing_class, settings)
-        use_packed_attention(model)
-        super().__init__(
-            model,
-            args,
-            settings,
-            train_dataset=with_traces(train_dataset),
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            **kwargs,
-        )
+    @cached_property
+    def max_text_tokens(self) -> int:
         longest = pc.max(pc.list_value_length(self.train_dataset.with_format("arrow")["trace_ids"])).as_py()
-        self.max_text_tokens = math.ceil(longest * _TEXT_HEADROOM)
+        return math.ceil(longest * _TEXT_HEADROOM)
 
     def example_losses(self, examples: Sequence[Example], epoch: int) -> dict[str, Tensor]:
         visits = [self.visit(example, epoch) for example in examples] if self.model.training else examples
@@ -136,8 +116,3 @@ class InterpreterTrainer(LatentTrainer):
             mark_as_interpreter(self.model.config, judge_identity(str(judge)), self.max_text_tokens)
             settings = interpreter_settings(self.settings, self.max_text_tokens)
             save_judge(self.model, self.processing_class, settings, str(folder))
-
-    def _prepare_dataset(self, dataset: Dataset, *_: Any, **__: Any) -> Dataset:
-        if "latent_ids" not in dataset.column_names:
-            raise InputError("An interpreter reads latents: pass `stage1_trainer.export_targets(dataset)`.")
-        return dataset

@@ -15,13 +15,12 @@ from latentgrm.judging.plan import RolloutRequest, single_round
 from latentgrm.judging.transformers_backend import TransformersBackend
 from latentgrm.judging.voting import pooled_verdict
 from latentgrm.latent import draw_key, mix, perturb
-from latentgrm.protocol import InputError, JudgeSettings
-from latentgrm.training.autoencoder import TraceAutoencoder
-from latentgrm.training.base_trainer import LatentConfig, LatentTrainer, open_backbone
-from latentgrm.training.examples import Example, answer_ids, with_traces
+from latentgrm.training.base_trainer import LatentConfig
+from latentgrm.training.decoder_trainer import DecoderTrainer
+from latentgrm.training.examples import Example, answer_ids
 from latentgrm.training.head import cross_entropy, log_probs, row_means
 from latentgrm.training.judge_folder import merged, save_judge
-from latentgrm.training.packing import SOFT, Branch, Row, hidden_states, use_packed_attention
+from latentgrm.training.packing import SOFT, Branch, Row, hidden_states
 
 _ROLLOUTS_PER_CALL = 1024
 
@@ -44,7 +43,7 @@ class Stage2Config(LatentConfig):
     readout_weight: float = field(default=0.3, metadata={"help": "Weight of the early read-outs' loss."})
 
 
-class Stage2Trainer(LatentTrainer):
+class Stage2Trainer(DecoderTrainer):
     """`model` is Stage 1's `trainer.model`, or any backbone; the datasets come from `export_targets`.
 
     With an `eval_dataset`, the judge thinks on its own after each epoch, or as `args` says, and the best
@@ -53,35 +52,6 @@ class Stage2Trainer(LatentTrainer):
 
     model: Any
     validates_on_labels = True
-
-    def __init__(
-        self,
-        model: Any,
-        args: Stage2Config,
-        train_dataset: Dataset,
-        eval_dataset: Dataset | None = None,
-        processing_class: Any = None,
-        settings: JudgeSettings | None = None,
-        **kwargs: Any,
-    ) -> None:
-        for dataset in (train_dataset, eval_dataset):
-            if dataset is not None:
-                self._prepare_dataset(dataset)
-        if isinstance(model, TraceAutoencoder):
-            model = model.to(args.device).into_decoder()  # On the host, each process would merge a copy.
-        model, processing_class, settings = open_backbone(model, args, processing_class, settings)
-        use_packed_attention(model)
-        if eval_dataset is not None:
-            _keep_best_checkpoint(args)
-        super().__init__(
-            model,
-            args,
-            settings,
-            train_dataset=with_traces(train_dataset),
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            **kwargs,
-        )
 
     def example_losses(self, examples: Sequence[Example], epoch: int) -> dict[str, Tensor]:
         token_ids, weights = self._noisy_latents(examples, epoch)  # The same draw is input and target.
@@ -169,17 +139,11 @@ class Stage2Trainer(LatentTrainer):
         weights = perturb(log_weights, token_ids, keys, steps, torch.tensor(scale))
         return token_ids.to(self.args.device), weights.to(self.args.device)
 
-    def _prepare_dataset(self, dataset: Dataset, *_: Any, **__: Any) -> Dataset:
-        if "latent_ids" not in dataset.column_names:
-            raise InputError("Stage 2 learns from latents: pass `stage1_trainer.export_targets(dataset)`.")
-        return dataset
-
-
-def _keep_best_checkpoint(args: Stage2Config) -> None:
-    """A checkpoint is written at each validation, since only a saved one can be kept."""
-    if args.eval_strategy == "no":
-        args.eval_strategy = "epoch"
-    args.save_strategy, args.save_steps = args.eval_strategy, args.eval_steps or args.save_steps
-    args.load_best_model_at_end = True
-    if args.metric_for_best_model is None:
-        args.metric_for_best_model, args.greater_is_better = "score", True
+    def plan_validation(self, args: Stage2Config) -> None:
+        """A checkpoint is written at each validation, since only a saved one can be kept."""
+        if args.eval_strategy == "no":
+            args.eval_strategy = "epoch"
+        args.save_strategy, args.save_steps = args.eval_strategy, args.eval_steps or args.save_steps
+        args.load_best_model_at_end = True
+        if args.metric_for_best_model is None:
+            args.metric_for_best_model, args.greater_is_better = "score", True

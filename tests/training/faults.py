@@ -26,9 +26,9 @@ _CHANGES = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.rm
 
 
 def run_with_faults(recipe, run, faults):
-    """`faults` maps moments to a kind and a size in bytes. The first one to be reached strikes.
+    """`faults` maps moments to a kind and a size in bytes. Each strikes when it is reached.
 
-    Returns the exit code, the moments up to and including that one, and standard error.
+    Returns the exit code, the moments up to the last fault, and standard error.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
@@ -53,8 +53,10 @@ def _train(recipe, run, faults, sender):
         nonlocal has_struck
         if not has_struck:
             sender.send(moment := (stage, *what))
-            if has_struck := moment in faults:
-                _strike(*faults[moment])
+            if moment in faults:
+                kind, size = faults.pop(moment)
+                has_struck = kind != "no space"  # Which may not matter, as in making a folder that exists.
+                _strike(kind, size)
 
     def watch_files(event, arguments):
         if event not in _CHANGES or (event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)):

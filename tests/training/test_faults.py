@@ -57,10 +57,11 @@ def finish_despite(faults, undisturbed, run):
     while True:
         code, moments, errors = run_with_faults(recipe, run, faults)
         assert not finished & {moment[0] for moment in moments if moment[1] == "step"}, "work was lost"
+        struck = [faults.pop(moment)[0] for moment in moments if moment in faults]
         if code == 0:
             break
-        assert moments and moments[-1] in faults, errors
-        kind, _ = faults.pop(moments[-1])
+        assert struck, errors
+        kind = struck[-1]
         assert code == ENDINGS[kind], (moments[-1], kind, errors)
         assert "Traceback" not in errors and (code < 0 or "latentgrm: Cannot write" in errors), errors
         finished = {path.parent.name for path in run.glob("*/stage.json")}
@@ -84,7 +85,8 @@ def test_a_fault_at_every_moment(undisturbed, tmp_path, kinds):
     draws = random.Random(0)
     faults = {moment: (draws.choice(kinds), draws.randrange(2000)) for moment in undisturbed[2]}
     finish_despite(faults, undisturbed, tmp_path)
-    print(f"{len(undisturbed[2]) - len(faults)} of {len(undisturbed[2])} faults struck")
+    # A size limit lets small writes through, and a rerun does not come by their moments again.
+    assert len(faults) <= (0 if kinds == KINDS[:1] else len(undisturbed[2]) / 3)
 
 
 @pytest.mark.parametrize("mishap", ["the best checkpoint is damaged", "the folder is moved"])
