@@ -17,7 +17,6 @@ judge:
   top_k: 10
   noise_scale: 1.0
   max_steps: 256
-  rubric_source: OpenRubrics/RubricRM-8B-Rubric-v2
 
 chunking: {rate: 8, method: fixed}
 

@@ -11,7 +11,6 @@ data:
 judge:
   noise_scale: 0.3
   max_steps: 192
-  rubric_source: OpenRubrics/RubricRM-8B-Rubric-v2
 
 trainer:
   per_device_train_batch_size: 1

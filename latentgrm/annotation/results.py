@@ -21,7 +21,7 @@ class Annotations:
     dropped_traces: Counter[str] = field(default_factory=Counter)
     """By reason, those of the pairs that were kept."""
     rubric_source: str | None = None
-    """The model that wrote rubrics, if any was missing: the recipe's `judge.rubric_source`."""
+    """The model that wrote rubrics, if any was missing."""
     counts: Counter[str] = field(default_factory=Counter)
 
     @property

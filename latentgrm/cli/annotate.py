@@ -139,7 +139,6 @@ def _conclude(results: "Annotations", output: str | None) -> None:
         flags = []
         for part in ("train", "validation", "test"):
             flags += [f"--data.{part}", str(part_path(Path(output), part))] if getattr(results, part) else []
-        flags += ["--judge.rubric_source", results.rubric_source or "the training data"]
         _say(f"Next: latentgrm train RECIPE {shlex.join(flags)}")
 
 

@@ -51,14 +51,9 @@ def run(args: argparse.Namespace) -> None:
 
         return dry_run(recipe, args.num_processes)
 
-    from latentgrm.training.launch import start_run
     from latentgrm.training.pipeline import train
-    from latentgrm.training.preflight import check_launch, check_recipe
 
     log_progress()
-    num_processes = start_run().num_processes
-    check_launch(num_processes)
-    check_recipe(recipe, num_processes)
     train(recipe)
 
 

@@ -11,19 +11,20 @@ from latentgrm.protocol import InputError
 
 _WEIGHTS = ("config.json", "*.safetensors", "pytorch_model*.bin")
 _TOKENIZER = ("tokenizer.json",)
-_DOWNLOADED = ["*.safetensors", "*.json", "*.jinja", "*.model", "*.txt"]
+MODEL_FILES = ["*.safetensors", "*.json", "*.jinja", "*.model", "*.txt"]
 
 
 def model_folder(model: str, revision: str | None = None) -> Path:
     """Where a model's files lie. Those of a hub id are downloaded."""
-    if Path(model).is_dir():
+    if Path(model, "config.json").is_file():
         return Path(model)
     from huggingface_hub import snapshot_download
     from transformers import AutoConfig
 
     try:
-        AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False)  # Before gigabytes.
-        return Path(snapshot_download(model, revision=revision, allow_patterns=_DOWNLOADED))
+        # Before gigabytes are fetched. It also names what a folder lacks.
+        AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False)
+        return Path(snapshot_download(model, revision=revision, allow_patterns=MODEL_FILES))
     except (OSError, ValueError) as error:
         raise InputError(f"{model} is not a model's folder or hub id: {error}") from None
 

@@ -8,23 +8,13 @@ import regex
 import sacrebleu
 from rich.console import Console
 from rich.table import Column, Table
-from rouge_score.rouge_scorer import RougeScorer
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
-
-
-class _Words:
-    """The stock tokenizer of ROUGE drops every letter outside ASCII."""
-
-    @staticmethod
-    def tokenize(text: str) -> list[str]:
-        return regex.findall(rf"(?V1)[{_UNSPACED}]|[\p{{L}}\p{{M}}\p{{N}}--{_UNSPACED}]+", text.lower())
+from latentgrm.evaluation.overlap import UNSPACED, rouge_l
 
 
 def overlap_scores(answers: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    rouge = RougeScorer(["rougeL"], tokenizer=_Words)
-    is_unspaced = 2 * sum(bool(regex.search(f"[{_UNSPACED}]", text)) for text in references) > len(references)
-    overlaps = (rouge.score(*texts)["rougeL"].fmeasure for texts in zip(references, answers, strict=True))
+    is_unspaced = 2 * sum(bool(regex.search(f"[{UNSPACED}]", text)) for text in references) > len(references)
+    overlaps = (rouge_l(*texts) for texts in zip(answers, references, strict=True))
     return {
         "BLEU": sacrebleu.corpus_bleu(answers, [references], tokenize="zh" if is_unspaced else "13a").score,
         "chrF": sacrebleu.corpus_chrf(answers, [references]).score,

@@ -77,8 +77,9 @@ class _Pipeline:
 
     def run_stages(self) -> dict[str, Any]:
         recipe = self.recipe
-        on_main_process(lambda: self.shared.claim(["before", "samples"]))
-        on_main_process(lambda: self.own.claim(["pairs", "model", "after"]))
+        sources = list(filter(None, [recipe.model, recipe.data.train, recipe.data.test]))
+        on_main_process(lambda: self.shared.claim(["before", "samples"], sources))
+        on_main_process(lambda: self.own.claim(["pairs", "model", "after"], sources))
         weights = [weights_key(recipe.model), recipe.template_options]
         report: dict[str, Any] = {
             "method": recipe.method,

@@ -1,14 +1,27 @@
 """What Stage 2 and the interpreter share: one language model, taught from exported latents."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from datasets import Dataset
+from torch import Tensor
 
+from latentgrm.latent import Trajectory, perturb
 from latentgrm.protocol import InputError, JudgeSettings
 from latentgrm.training.autoencoder import TraceAutoencoder
 from latentgrm.training.base_trainer import LatentConfig, LatentTrainer, open_backbone
 from latentgrm.training.examples import with_traces
 from latentgrm.training.packing import use_packed_attention
+
+
+def noisy_weights(thoughts: Sequence[Trajectory], keys: Sequence[int], scale: float) -> Tensor:
+    """The weights [all steps, K] of stored thoughts after Gumbel noise, each thought drawn by its key."""
+    token_ids = torch.cat([thought.token_ids for thought in thoughts])
+    log_weights = (torch.cat([thought.weights for thought in thoughts]) + 1e-10).log()
+    step_keys = torch.tensor(keys).repeat_interleave(torch.tensor([len(thought) for thought in thoughts]))
+    steps = torch.cat([torch.arange(len(thought)) for thought in thoughts])
+    return perturb(log_weights, token_ids, step_keys, steps, torch.tensor(scale))
 
 
 class DecoderTrainer(LatentTrainer):

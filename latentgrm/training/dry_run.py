@@ -13,7 +13,6 @@ from rich.table import Column, Table
 from transformers import AutoTokenizer
 
 from latentgrm.chunking import Chunker
-from latentgrm.data.markers import fit_settings
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.judging.loading import read_config
 from latentgrm.protocol import InputError
@@ -78,8 +77,7 @@ def plan_run(recipe: Recipe, num_processes: int = 1, on_gpu: bool = True) -> Run
         raise InputError(f"a run needs at least one process, not {num_processes}")
     check_recipe(recipe, num_processes)
     pipeline = JudgeStages(recipe, num_processes)
-    sources = [recipe.model, recipe.data.train, recipe.data.validation, recipe.data.test]
-    pipeline.run.claim(pipeline.names, filter(None, sources))
+    pipeline.run.claim(pipeline.names, recipe.sources)
     splits = read_splits(recipe.data)
     tokenizer, config = _open_backbone(recipe, splits)
     train, validation, data_bytes = _measure_records(recipe, splits, tokenizer)
@@ -137,8 +135,7 @@ def count_steps(args: Any, examples: int, num_processes: int) -> int:
 def _open_backbone(recipe: Recipe, splits: Splits) -> tuple[Any, Any]:
     """Its tokenizer and its config."""
     if recipe.model is None:
-        texts = [text for _, record in splits.train for text in record.to_row().values() if text]
-        tokenizer = scratch.train_tokenizer([*texts, recipe.judge.template])
+        tokenizer = scratch.train_tokenizer(splits.texts(recipe.judge))
         with torch.device("meta"):
             return tokenizer, scratch.new_backbone(tokenizer, **(recipe.from_scratch or {})).config
     config = read_config(recipe.model)
@@ -150,7 +147,7 @@ def _open_backbone(recipe: Recipe, splits: Splits) -> tuple[Any, Any]:
 
 def _measure_records(recipe: Recipe, splits: Splits, tokenizer: Any) -> tuple[Lengths, Lengths, int]:
     """The lengths of the training and validation records that a run would keep, and their bytes on disk."""
-    encoder = PromptEncoder(tokenizer, fit_settings(tokenizer, **recipe.judge.model_dump()))
+    encoder = PromptEncoder(tokenizer, splits.judge_settings(tokenizer, recipe.judge))
     # Both methods cut a trace into the same number of chunks, and this one parses nothing.
     chunker = Chunker(tokenizer, recipe.chunking.rate, "fixed")
     with tempfile.TemporaryDirectory() as name:

@@ -16,10 +16,10 @@ from torch import Tensor
 from latentgrm.interpretation.interpreter import interpreter_settings, mark_as_interpreter
 from latentgrm.judging.identity import judge_identity
 from latentgrm.judging.loading import read_settings
-from latentgrm.latent import draw_key, mix, perturb
+from latentgrm.latent import draw_key, mix
 from latentgrm.protocol import InputError
 from latentgrm.training.base_trainer import LatentConfig
-from latentgrm.training.decoder_trainer import DecoderTrainer
+from latentgrm.training.decoder_trainer import DecoderTrainer, noisy_weights
 from latentgrm.training.examples import Example
 from latentgrm.training.head import cross_entropy
 from latentgrm.training.judge_folder import merged, save_judge
@@ -81,13 +81,7 @@ class InterpreterTrainer(DecoderTrainer):
         key = draw_key(self.args.seed, example.key, epoch, "interpreter")
         draws, thought = random.Random(key), example.latents
         if draws.random() < self.args.noisy_share and thought:
-            weights = perturb(
-                (thought.weights + 1e-10).log(),
-                thought.token_ids,
-                torch.tensor(key),
-                torch.arange(len(thought)),
-                torch.tensor(self.settings.noise_scale),
-            )
+            weights = noisy_weights([thought], [key], self.settings.noise_scale)
             example = replace(example, latents=replace(thought, weights=weights))
         # Beside its own prompt, a model can work the evaluation out for itself and ignore the thought.
         if draws.random() < self.args.foreign_prompt_share:

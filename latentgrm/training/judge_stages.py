@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
+from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
 from latentgrm.chunking import Chunker
-from latentgrm.data.markers import fit_settings
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.data.records import Record
 from latentgrm.judging.calibration import calibrate
-from latentgrm.judging.identity import model_folder
+from latentgrm.judging.identity import MODEL_FILES, model_folder
 from latentgrm.judging.transformers_backend import TransformersBackend
 from latentgrm.protocol import LOCAL_CODE_ONLY, InputError
 from latentgrm.training import scratch
@@ -50,20 +49,10 @@ from latentgrm.training.tracking import tracked
 
 logger = logging.getLogger(__name__)
 
-_MODEL_FILES = ["*.safetensors", "*.json", "*.jinja", "*.model", "*.txt", "pytorch_model*.bin"]
-
 
 def weights_key(name: str) -> Any:
     """The content of a model's files: those of a judge's identity, and its chat template and defaults too."""
-
-    def digests() -> dict[str, str]:
-        try:
-            AutoConfig.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise InputError(f"{name} is not a model's folder or hub id: {error}") from None
-        return file_digests(model_folder(name), *_MODEL_FILES)
-
-    return on_main_process(digests)
+    return on_main_process(lambda: file_digests(model_folder(name), *MODEL_FILES, "pytorch_model*.bin"))
 
 
 class JudgeStages:
@@ -81,7 +70,7 @@ class JudgeStages:
         splits = read_splits(recipe.data)
         self.backbone, weights = self._find_backbone(splits)
         self.tokenizer = AutoTokenizer.from_pretrained(self.backbone, trust_remote_code=False)
-        self.settings = fit_settings(self.tokenizer, **recipe.judge.model_dump())
+        self.settings = splits.judge_settings(self.tokenizer, recipe.judge)
         self.data = self._prepare_data(splits)
 
         judges = {}
@@ -99,9 +88,9 @@ class JudgeStages:
         assert self.stage1
         self.learnt = learnt = [weights, self.stage1.digest, self.data.digest, self.dtype]
         self.targets = run.stage("targets", learnt, self._export_targets, on_all_processes=True)
-        inputs: Any = [learnt, self.targets.digest, asdict(self.settings)]
+        inputs: Any = [learnt, self.targets.digest, asdict(replace(self.settings, rubric_source=""))]
         self.stage2 = self.trained("stage2", inputs, self._train_stage2)
-        inputs = [inputs, self.stage2.digest, recipe.calibration_tolerance]
+        inputs = [inputs, self.stage2.digest, recipe.calibration_tolerance, self.settings.rubric_source]
         judges["judge"] = self.judge = run.stage("judge", inputs, self._assemble_judge)
         inputs = [self.data.digest, [judge.digest for judge in judges.values()]]
         scored = run.stage("report", inputs, partial(self._score, judges))
@@ -125,8 +114,7 @@ class JudgeStages:
         """Its name, and something that changes when its weights do."""
         recipe = self.recipe
         if recipe.model is None:
-            texts = [text for _, record in splits.train for text in record.to_row().values() if text]
-            texts.append(recipe.judge.template)
+            texts = splits.texts(recipe.judge)
 
             def build(folder: Path) -> None:
                 set_seed(recipe.seed)

@@ -11,12 +11,14 @@ import huggingface_hub
 import torch
 import transformers
 from accelerate import PartialState
-from accelerate.utils import DistributedType, is_deepspeed_available, parse_flag_from_env
+from accelerate.utils import DistributedType, compare_versions, is_deepspeed_available, parse_flag_from_env
 
 from latentgrm.protocol import InputError
 
-_LONGEST_WAIT = timedelta(hours=6)
-"""Other processes wait while the first chunks the data or scores the judges."""
+_LONGEST_WAIT = timedelta(hours=48)
+"""Other processes wait while the first chunks the data, or scores the judges and the interpreter."""
+_OLDEST_DEEPSPEED = "0.20.4"
+"""The one that was tested. It keeps rotary frequencies in float32, which not every release did."""
 _ELEMENTWISE_OPTIMISERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 _REFUSED_FLAGS = {
     "ACCELERATE_USE_PARALLELISM_CONFIG": "Tensor and context parallelism are not supported",
@@ -88,8 +90,10 @@ def _check_launcher() -> None:
     for flag, fault in _REFUSED_FLAGS.items():
         if parse_flag_from_env(flag):
             raise InputError(f"{fault}. Launch with DDP, FSDP2 or ZeRO-2.")
-    if uses_deepspeed() and not is_deepspeed_available():
-        raise InputError("DeepSpeed is not installed: `pip install deepspeed`.")
+    if uses_deepspeed() and not (
+        is_deepspeed_available() and compare_versions("deepspeed", ">=", _OLDEST_DEEPSPEED)
+    ):
+        raise InputError(f"DeepSpeed is missing or too old: `pip install 'deepspeed>={_OLDEST_DEEPSPEED}'`.")
     if uses_fsdp():
         fixes = [fix for flag, fix in _REFUSED_FSDP_FLAGS.items() if parse_flag_from_env(flag)]
         fixes += ["set `fsdp_version: 2`"] if os.environ.get("FSDP_VERSION", "2") != "2" else []

@@ -3,26 +3,27 @@
 import dataclasses
 import inspect
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 import torch
 from transformers import Qwen3Config
 from transformers.integrations import integration_utils
 
 from latentgrm.chunking.syntax import load_pipeline
-from latentgrm.consensus import Majority, RadialConsensus, SemanticVoting
+from latentgrm.judging.transformers_backend.backend import triton_can_build
 from latentgrm.protocol import InputError
 from latentgrm.training.recipe import Recipe, refuse_unknown
+from latentgrm.training.splits import CONSENSUS_METHODS
 from latentgrm.training.stage_config import stage_config, stage_names
 
 _SET_BY_THE_TOKENIZER = {"vocab_size", "eos_token_id"}
-_METHODS = {"semantic-voting": SemanticVoting, "rcs": RadialConsensus, "majority": Majority}
 
 
 def check_recipe(recipe: Recipe, num_processes: int) -> None:
     shape_keys = {field.name for field in dataclasses.fields(Qwen3Config)} - _SET_BY_THE_TOKENIZER
     _check_keys("from_scratch", recipe.from_scratch or {}, shape_keys)
     for name, keywords in recipe.rewards.funcs.items() if recipe.rewards else ():
-        _check_keys(f"rewards.funcs.{name}", keywords, inspect.signature(_METHODS[name]).parameters)
+        _check_keys(f"rewards.funcs.{name}", keywords, inspect.signature(CONSENSUS_METHODS[name]).parameters)
     for stage in stage_names(recipe):
         for tracker in stage_config(recipe, stage, recipe.output_dir, num_processes).report_to:
             _check_keys(
@@ -33,12 +34,20 @@ def check_recipe(recipe: Recipe, num_processes: int) -> None:
                     f"`report_to` of the {stage} stage names {tracker!r}, which is not installed"
                 )
     # A run that only goes on from its chunked data needs no parser.
-    if recipe.chunking.method == "semantic" and not (recipe.output_dir / "data").exists():
+    chunking = ["data"] if recipe.interpreter is None else ["data", "held_out_targets"]
+    if recipe.chunking.method == "semantic" and not all(
+        (recipe.output_dir / name).exists() for name in chunking
+    ):
         load_pipeline(recipe.chunking.spacy_model)
 
 
 def check_launch(num_processes: int) -> None:
-    """TRL would refuse this too, but only when the first stage is about to train."""
+    """TRL would fail at these too, but only when the first stage is about to train."""
+    if torch.cuda.is_available() and find_spec("triton") and not triton_can_build():
+        raise InputError(
+            "TRL's loss runs on Triton, which needs a C compiler and Python's headers. Install them, as in "
+            "`apt install gcc python3-dev`."
+        )
     if num_processes == 1 and (gpus := torch.cuda.device_count()) > 1:
         raise InputError(
             f"{gpus} GPUs are visible to one process. Choose one with CUDA_VISIBLE_DEVICES, or run "

@@ -66,7 +66,8 @@ class JudgeRecipe(Strict):
     noise_scale: float = Field(default=1.0, ge=0, allow_inf_nan=False)
     max_steps: int = Field(default=256, gt=0)
     max_prompt_tokens: int = Field(default=6144, gt=0)
-    rubric_source: str = "the training data"
+    rubric_source: str | None = None
+    """By default, what the training records say."""
 
 
 class ChunkingRecipe(Strict):
@@ -142,6 +143,11 @@ class Recipe(Strict):
     """By default, `lora`."""
     fidelity: FidelityRecipe = FidelityRecipe()
     hub: HubRecipe = HubRecipe()
+
+    @property
+    def sources(self) -> list[str]:
+        """The files, folders and hub ids that a run reads."""
+        return list(filter(None, [self.model, self.data.train, self.data.validation, self.data.test]))
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Recipe":

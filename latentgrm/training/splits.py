@@ -2,25 +2,28 @@
 
 import json
 import logging
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from datasets import Dataset, load_from_disk
 
 from latentgrm.chunking import Chunker
 from latentgrm.consensus import Majority, RadialConsensus, SemanticVoting
-from latentgrm.data.files import read_records
+from latentgrm.data.files import read_records, read_rows
 from latentgrm.data.gaming import maybe_gamed
+from latentgrm.data.markers import fit_settings
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.data.records import Record, TieError, parse_record
 from latentgrm.data.split import instruction_hash, split_by_instruction
 from latentgrm.data.swap import swap_record
 from latentgrm.data.task import generate_records
 from latentgrm.judging.voting import plan_verdict
-from latentgrm.protocol import InputError, JudgeOptions
+from latentgrm.protocol import InputError, JudgeOptions, JudgeSettings
 from latentgrm.rewards import GroupReward
 from latentgrm.training.examples import build_dataset, with_traces
-from latentgrm.training.recipe import DataRecipe, RewardsRecipe
+from latentgrm.training.recipe import DataRecipe, JudgeRecipe, RewardsRecipe
 from latentgrm.training.run_folder import LEFT_OUT_NAME
 from latentgrm.training.trace_rewards import resample_by_reward
 
@@ -30,6 +33,8 @@ Placed = tuple[str, Record]
 """A record and where it came from."""
 
 _FAULTS_SHOWN = 20
+_RUBRIC_WRITERS = {"OpenRubrics/OpenRubrics": "OpenRubrics/RubricRM-8B-Rubric-v2"}
+CONSENSUS_METHODS = {"semantic-voting": SemanticVoting, "rcs": RadialConsensus, "majority": Majority}
 
 
 @dataclass
@@ -40,6 +45,22 @@ class Splits:
     left_out: list[tuple[str, str]] = field(default_factory=list)
     ties: list[tuple[str, str]] = field(default_factory=list)
     """Left out too, as a judge always names a winner, but not faults."""
+
+    rubric_sources: Counter[str] = field(default_factory=Counter)
+    """Who wrote the records' rubrics."""
+
+    def judge_settings(self, tokenizer: Any, judge: JudgeRecipe) -> JudgeSettings:
+        usual = max(
+            self.rubric_sources, key=self.rubric_sources.__getitem__, default=JudgeSettings.rubric_source
+        )
+        return fit_settings(tokenizer, **judge.model_dump() | {"rubric_source": judge.rubric_source or usual})
+
+    def texts(self, judge: JudgeRecipe) -> list[str]:
+        """What a new tokenizer learns from."""
+        return [
+            *(text for _, record in self.train for text in record.to_row().values() if text),
+            judge.template,
+        ]
 
     def leave_out(self, place: str, fault: object) -> None:
         (self.ties if isinstance(fault, TieError) else self.left_out).append((place, str(fault)))
@@ -53,12 +74,15 @@ def read_splits(data: DataRecipe) -> Splits:
 
     def read(source: str, split: str | None = None, revision: str | None = None) -> list[Placed]:
         records, last_fault = [], ""
-        for place, record in read_records(source, data.columns, split, revision):
+        for row in read_rows(source, data.columns, split, revision):
+            place, record = row.location, row.parse(parse_record)
             if isinstance(record, InputError):
                 splits.leave_out(place, record)
                 last_fault = f"{place}: {record}"
             else:
                 records.append((place, record))
+                writer = row.fields.get("rubric_source") or _RUBRIC_WRITERS.get(source)
+                splits.rubric_sources[str(writer or JudgeSettings.rubric_source)] += 1
         if not records:
             raise InputError(f"{source} has no usable record. The last fault: {last_fault}")
         return records
@@ -152,9 +176,8 @@ def load_records(path: Path) -> list[Record]:
 
 
 def _reward_funcs(rewards: RewardsRecipe) -> list[GroupReward]:
-    methods = {"semantic-voting": SemanticVoting, "rcs": RadialConsensus, "majority": Majority}
     try:
-        return [GroupReward(methods[name](**options)) for name, options in rewards.funcs.items()]
+        return [GroupReward(CONSENSUS_METHODS[name](**options)) for name, options in rewards.funcs.items()]
     except TypeError as error:
         raise InputError(f"rewards.funcs: {error}") from None
 

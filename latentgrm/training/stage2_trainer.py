@@ -14,9 +14,9 @@ from torch import Tensor
 from latentgrm.judging.plan import RolloutRequest, single_round
 from latentgrm.judging.transformers_backend import TransformersBackend
 from latentgrm.judging.voting import pooled_verdict
-from latentgrm.latent import draw_key, mix, perturb
+from latentgrm.latent import draw_key, mix
 from latentgrm.training.base_trainer import LatentConfig
-from latentgrm.training.decoder_trainer import DecoderTrainer
+from latentgrm.training.decoder_trainer import DecoderTrainer, noisy_weights
 from latentgrm.training.examples import Example, answer_ids
 from latentgrm.training.head import cross_entropy, log_probs, row_means
 from latentgrm.training.judge_folder import merged, save_judge
@@ -130,13 +130,9 @@ class Stage2Trainer(DecoderTrainer):
     def _noisy_latents(self, examples: Sequence[Example], epoch: int) -> tuple[Tensor, Tensor]:
         """Token ids and perturbed weights, [all steps, K]."""
         latents = [example.latents for example in examples if example.latents]
-        token_ids = torch.cat([thought.token_ids for thought in latents])
-        log_weights = (torch.cat([thought.weights for thought in latents]) + 1e-10).log()
-        keys = torch.tensor([self.visit_key(example, epoch) for example in examples])
-        keys = keys.repeat_interleave(torch.tensor([len(thought) for thought in latents]))
-        steps = torch.cat([torch.arange(len(thought)) for thought in latents])
         scale = self.settings.noise_scale if self.args.noise_scale is None else self.args.noise_scale
-        weights = perturb(log_weights, token_ids, keys, steps, torch.tensor(scale))
+        token_ids = torch.cat([thought.token_ids for thought in latents])
+        weights = noisy_weights(latents, [self.visit_key(example, epoch) for example in examples], scale)
         return token_ids.to(self.args.device), weights.to(self.args.device)
 
     def plan_validation(self, args: Stage2Config) -> None:

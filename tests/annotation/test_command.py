@@ -72,7 +72,7 @@ def test_files_and_report(annotate):
     assert (annotate.calls, annotate.files()) == (0, set())
     assert (annotate("--test-fraction", 0.25), annotate.printed) == (0, "")
     assert [len(annotate.read(part)) for part in ("", "validation", "test", "replies")] == [4, 1, 1, 8]
-    assert f"--judge.rubric_source '{annotate.teacher.url}/v1#tiny'" in annotate.log
+    assert "--data.validation" in annotate.log
     assert (annotate("--validation-fraction", 0), annotate.calls) == (0, 4)
     assert annotate.files() == {"records.jsonl", "records.replies.jsonl"}
     assert annotate("-o", "-") == 0 and annotate.printed == annotate.out.read_text()

@@ -23,6 +23,7 @@ class Command:
         self.model, self.file, self.out = folder / "judge", folder / "pairs.jsonl", folder / "out.jsonl"
         self.model.mkdir()
         (self.model / "model.safetensors").write_text("weights")
+        (self.model / "config.json").write_text("{}")
         self.source = scripted_judge(larger_number).source
         self.save(ROWS)
 

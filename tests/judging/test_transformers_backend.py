@@ -363,7 +363,7 @@ def test_bfloat16_on_a_gpu_is_close_to_float32(kind, changes):
     assert_same(roll(graphed, [[request]]), roll(plain, [[request]]))
 
 
-def test_layers_are_compiled_only_where_triton_can_build(monkeypatch, tmp_path):
+def test_layers_are_compiled_only_wheretriton_can_build(monkeypatch, tmp_path):
     pytest.importorskip("triton")
     on_gpu = SimpleNamespace(
         device=torch.device("cuda"),

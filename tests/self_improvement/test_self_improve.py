@@ -1,6 +1,7 @@
 import json
 import logging
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -78,6 +79,12 @@ def test_a_run_trains_a_model_and_a_rerun_reuses_it(recipe, method, flags, caplo
     with caplog.at_level(logging.INFO):
         assert main(command) == 0
     assert "model: up to date" in caplog.text and "running" not in caplog.text
+
+
+def test_a_second_round_does_not_replace_the_model_that_it_starts_from(recipe, tmp_path, capsys):
+    first = shutil.copytree(recipe.parent / "policy", tmp_path / "svsi" / "model")
+    assert main(["self-improve", str(recipe), "--output_dir", str(tmp_path), "--model", str(first)]) == 2
+    assert "its own input" in capsys.readouterr().err
 
 
 def test_a_run_with_no_pairs_says_why(recipe, capsys):

@@ -10,6 +10,8 @@ from latentgrm import Stage2Config, Stage2Trainer
 from latentgrm.cli import main
 from latentgrm.data import task
 from latentgrm.training import judge_stages
+from latentgrm.training.recipe import DataRecipe, JudgeRecipe
+from latentgrm.training.splits import read_splits
 from tests.training.helpers import QUIET, autoencoder, ragged_dataset, save_small_recipe, stage1, write_rows
 
 
@@ -58,3 +60,14 @@ def test_losses_come_from_the_pairs_with_a_trace_and_accuracy_from_all(tmp_path,
     assert metrics["eval_loss"] == second.evaluate(traced)["eval_loss"]
     each = [second.evaluate(mixed.select([index]))["eval_accuracy"] for index in range(5)]
     assert 0 < metrics["eval_accuracy"] == pytest.approx(sum(each) / 5) and sum(each) < 5
+
+
+def test_a_judge_records_the_rubric_writer_that_its_records_name(tmp_path, tokenizer):
+    def recorded(rows, **judge):
+        data = DataRecipe(train=write_rows(tmp_path / "rows.jsonl", rows), validation_fraction=0.3)
+        return read_splits(data).judge_settings(tokenizer, JudgeRecipe(**judge)).rubric_source
+
+    rows = list(task.generate_records(6, seed=0))
+    named = [row | {"rubric_source": "org/writer"} for row in rows[1:]] + rows[:1]
+    assert [recorded(rows), recorded(named)] == ["the training data", "org/writer"]
+    assert recorded(named, rubric_source="mine") == "mine"

@@ -47,7 +47,7 @@ def _rope_limit(model: Any) -> int | None:
     return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
 
 
-def _triton_can_build() -> bool:
+def triton_can_build() -> bool:
     """On first use it compiles a C extension, and many hosts have Python without its headers."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
@@ -132,7 +132,7 @@ class TransformersBackend:
         has_experts = any("experts" in name for name, _ in model.named_modules())
         static = model.device.type == "cuda" and model._can_compile_fullgraph
         static = static and not has_experts and not _rope_limit(model)
-        return {"cuda_graphs": static, "compile": static and _triton_can_build()}
+        return {"cuda_graphs": static, "compile": static and triton_can_build()}
 
     def run(self, plans: Sequence[Plan[T]]) -> list[T]:
         if limit := _rope_limit(self.model):
