@@ -26,7 +26,7 @@ class _ChatEncoder(PromptEncoder):
     def render(self, pair: Pair) -> str:
         if self.needs_rubric and lacks_rubric(pair):
             raise MissingRubricError.of("the rubric model")
-        return comparison_message(pair, _REPLY)
+        return comparison_message(pair, _REPLY, keep_reasoning=True)  # Voting has applied that option.
 
 
 def is_chat_model(model: str) -> bool:

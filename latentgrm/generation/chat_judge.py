@@ -82,13 +82,13 @@ class ChatJudge:
         return verdicts
 
 
-def comparison_message(pair: Pair, reply: str = _COMPARE_REPLY) -> str:
+def comparison_message(pair: Pair, reply: str = _COMPARE_REPLY, *, keep_reasoning: bool = False) -> str:
     """The request to compare. `reply` says how to answer."""
     fields = {
         "Instruction": pair.instruction,
         "Rubric": pair.rubric,
-        "Response A": answer_of(pair.response_a),
-        "Response B": answer_of(pair.response_b),
+        "Response A": pair.response_a if keep_reasoning else answer_of(pair.response_a),
+        "Response B": pair.response_b if keep_reasoning else answer_of(pair.response_b),
     }
     return task_message(_COMPARE, fields, reply)
 

@@ -141,7 +141,8 @@ def test_a_prompted_model_gives_the_label_odds_of_a_plain_forward_pass(tokenizer
     row = next(iter(generate_records(1, seed=0)))
     texts = row["instruction"], row["response_a"], row["response_b"]
     pairs = [Pair(*texts), Pair(*texts, row["rubric"])]
-    verdicts = prompted_judge(str(tmp_path)).compare_many(pairs, protocol="paper")
+    judge = prompted_judge(str(tmp_path))
+    verdicts = judge.compare_many(pairs, protocol="paper")
     for pair, verdict in zip(pairs, verdicts, strict=True):
         message = comparison_message(pair, "Reply with `Winner: Response A` or `Winner: Response B` alone.")
         chat = tokenizer.apply_chat_template(
@@ -155,3 +156,5 @@ def test_a_prompted_model_gives_the_label_odds_of_a_plain_forward_pass(tokenizer
             logits = model(torch.tensor([ids])).logits[0, -1]
         assert verdict.p_a == pytest.approx(float((logits[a] - logits[b]).sigmoid()), abs=1e-4)
     assert verdicts[0].p_a != verdicts[1].p_a
+    musing = ("Pick.", "<think>Hm.</think>red", "red")
+    assert judge.compare(*musing).p_a == 0.5 != judge.compare(*musing, keep_reasoning=True).p_a
