@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from peft import LoraConfig
@@ -136,9 +136,9 @@ def trainer_config(
         fields |= section
         if global_size := fields.pop("global_batch_size", None):
             fields |= _split_batch(int(str(global_size)), fields, num_processes)
-        for field in dataclasses.fields(config_class):
-            if isinstance(fields.get(field.name), list) and "list" not in str(field.type).lower():
-                raise InputError(f"`{field.name}` takes one value, not a list")
+        for key, kind in get_type_hints(config_class).items():
+            if isinstance(fields.get(key), list) and "list" not in str(kind).lower():
+                raise InputError(f"`{key}` takes one value, not a list")
         words = [word for key, value in fields.items() if value is not None for word in _words(key, value)]
         parser = TrlParser(config_class, exit_on_error=False)
         parser.set_defaults_with_config(**{key: None for key, value in fields.items() if value is None})
