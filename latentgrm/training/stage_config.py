@@ -139,9 +139,11 @@ def trainer_config(
         for key, kind in get_type_hints(config_class).items():
             if isinstance(fields.get(key), list) and "list" not in str(kind).lower():
                 raise InputError(f"`{key}` takes one value, not a list")
-        words = [word for key, value in fields.items() if value is not None for word in _words(key, value)]
+        # The rest go as on a command line, so that the parser checks their types.
+        direct = {key: value for key, value in fields.items() if value is None or isinstance(value, list)}
+        words = [f"--{key}={_as_argument(value)}" for key, value in fields.items() if key not in direct]
         parser = TrlParser(config_class, exit_on_error=False)
-        parser.set_defaults_with_config(**{key: None for key, value in fields.items() if value is None})
+        parser.set_defaults_with_config(**direct)
         config = parser.parse_args_into_dataclasses(words, look_for_args_file=False)[0]
         check_config(config)
         return config
@@ -159,13 +161,6 @@ def _split_batch(global_size: int, fields: Section, num_processes: int) -> Secti
     largest = int(str(fields["per_device_train_batch_size"]))
     size = max(size for size in range(1, largest + 1) if share % size == 0)
     return {"per_device_train_batch_size": size, "gradient_accumulation_steps": share // size}
-
-
-def _words(key: str, value: Any) -> list[str]:
-    """As on a command line, so that the parser checks its type."""
-    if isinstance(value, list):
-        return [f"--{key}", *map(_as_argument, value or ["none"] * (key == "report_to"))]
-    return [f"--{key}={_as_argument(value)}"]
 
 
 def _as_argument(value: Any) -> str:

@@ -3,6 +3,7 @@ import pytest
 from latentgrm import shipped
 from latentgrm.cli import main
 from latentgrm.protocol import InputError
+from latentgrm.shipped import find_recipe
 from latentgrm.training.recipe import load_recipe
 from latentgrm.training.stage_config import stage_config, stage_lora, stage_names
 
@@ -132,3 +133,9 @@ def test_a_recipe_as_people_save_it(tmp_path):
     path.write_text(DEMO.read_text() + "stage2: {}\n")
     with pytest.raises(InputError, match="'stage2' is given twice"):
         load_recipe(path)
+
+
+@pytest.mark.parametrize("trackers", [[], ["tensorboard"], ["tensorboard", "wandb"]])
+def test_any_number_of_trackers_reaches_the_trainer(trackers, tmp_path):
+    recipe = load_recipe(find_recipe("demo"), ["--trainer.report_to", str(trackers)])
+    assert stage_config(recipe, "stage2", tmp_path, 1).report_to == trackers
