@@ -45,6 +45,8 @@ class EarlyExit:
 
     steps: int
     margin: float
+    scale: float = 1.0
+    """Multiplies log-odds that are read in mid-thought, so that `p_a` says how often such verdicts hold."""
 
 
 @dataclass(frozen=True)

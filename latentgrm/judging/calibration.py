@@ -17,6 +17,7 @@ _MAX_EXITS = 3
 """Each exit costs every pair that passes it a round."""
 _MIN_SAVING = 0.02
 """The share of all steps that an exit must save to be worth that."""
+_SCALES = np.geomspace(1 / 64, 64, 241)
 
 
 def calibrate(
@@ -99,7 +100,22 @@ def choose_exits(
     for _ in range(allowance):
         columns = ranks if len(ranks) == _MAX_EXITS else range(len(candidates))
         ranks = min([ranks, *(ranks | {column: ranks.get(column, 0) + 1} for column in columns)], key=cost)
-    return tuple(EarlyExit(candidates[column], margin(column, ranks[column])) for column in sorted(ranks))
+    exits, thinking = [], np.ones(len(support), bool)
+    for column in sorted(ranks):
+        leaves = thinking & (np.abs(support[:, column]) >= (least := margin(column, ranks[column])))
+        scale = fit_scale(support[leaves & (lengths > candidates[column]), column])
+        exits.append(EarlyExit(candidates[column], least, scale))
+        thinking &= ~leaves
+    return tuple(exits)
+
+
+def fit_scale(support: np.ndarray) -> float:
+    """Platt's scaling of the true winners' log-odds. His smoothed labels keep it finite if all are right."""
+    if not len(support):
+        return 1.0
+    scaled, target = _SCALES[:, None] * support, (len(support) + 1) / (len(support) + 2)
+    losses = target * np.logaddexp(0, -scaled) + (1 - target) * np.logaddexp(0, scaled)
+    return float(_SCALES[losses.sum(1).argmin()])
 
 
 def choose_vote_margin(support: np.ndarray, voted_right: np.ndarray) -> float:

@@ -25,6 +25,22 @@ def judged_text(pair: Pair, options: JudgeOptions) -> Pair:
     return replace(pair, response_a=clean(pair.response_a), response_b=clean(pair.response_b))
 
 
+def shown_pairs(pair: Pair, options: JudgeOptions) -> list[Pair]:
+    """The pair as the judge sees it, in each order that the protocol asks for."""
+    pair = judged_text(pair, options)
+    return [pair] if options.protocol == "paper" else [pair, pair.swapped()]
+
+
+def check_pair(pair: Pair, encoder: PromptEncoder, options: JudgeOptions) -> None:
+    """Raise what `plan_verdict` would, at less cost."""
+    try:
+        for shown in shown_pairs(pair, options):
+            encoder.check(shown)
+    except OverlongError:
+        plan_verdict(pair, encoder, options)
+    _step_cap(encoder.settings, options)
+
+
 def plan_verdict(pair: Pair, encoder: PromptEncoder, options: JudgeOptions) -> Plan[Verdict]:
     """Encode a pair and plan its verdict. Bad input raises here, before any rollout is run."""
     pair = judged_text(pair, options)
@@ -68,6 +84,13 @@ def _encode(pair: Pair, orders: Sequence[bool], encoder: PromptEncoder) -> tuple
     return tuple(encoder.encode(pair.swapped() if swapped else pair) for swapped in orders)
 
 
+def _step_cap(settings: JudgeSettings, options: JudgeOptions) -> int:
+    cap = settings.max_steps if options.max_steps is None else options.max_steps
+    if max(options.min_steps, cap) > settings.max_steps:
+        raise InputError(f"this judge takes at most {settings.max_steps} steps")
+    return cap
+
+
 def _finite(log_odds: float) -> float:
     if not math.isfinite(log_odds):
         raise FloatingPointError(
@@ -95,12 +118,15 @@ class _Ballot:
     ) -> None:
         self.truncated = truncated
         self.prompts, self.orders, self.settings, self.options = prompts, orders, settings, options
-        self.max_steps = settings.max_steps if options.max_steps is None else options.max_steps
-        if max(options.min_steps, self.max_steps) > settings.max_steps:
-            raise InputError(f"this judge takes at most {settings.max_steps} steps")
+        self.max_steps = _step_cap(settings, options)
         # Noise acts on latents alone: without any, all votes would be the same.
         self.votes = options.votes if self.max_steps else 1
         self.rollouts: list[Rollout] = []
+        calibration = (options.early_stop and settings.calibration) or _THINK_IN_FULL
+        self.vote_margin = calibration.vote_margin
+        self.early_exits = [
+            early for early in calibration.early_exits if options.min_steps <= early.steps < self.max_steps
+        ]
 
     def majority(self) -> Rounds:
         """The paper's protocol. Each round asks for the fewest votes that could settle the majority."""
@@ -117,14 +143,12 @@ class _Ballot:
         """Both orders: early read-outs, then a noise-free rollout to its end, then noisy votes if unsure."""
         if self.prompts[0] == self.prompts[1]:
             return self._verdict(0.0)
-        calibration = (self.options.early_stop and self.settings.calibration) or _THINK_IN_FULL
-        for early_exit in calibration.early_exits:
-            if self.options.min_steps <= early_exit.steps < self.max_steps:
-                yield from self._think_until(early_exit.steps)
-                if abs(log_odds := fmean(self._log_odds())) >= early_exit.margin:
-                    return self._verdict(log_odds)
+        for early_exit in self.early_exits:
+            yield from self._think_until(early_exit.steps)
+            if abs(fmean(self._log_odds())) >= early_exit.margin:
+                return self._verdict(self._calibrated_mean())
         yield from self._think_until(self.max_steps)
-        if self.votes > 1 and abs(fmean(self._log_odds())) < calibration.vote_margin:
+        if self.votes > 1 and abs(fmean(self._log_odds())) < self.vote_margin:
             self.rollouts += yield self._noisy(range(self.votes - 1))
         return self._verdict(fmean(self._log_odds()))
 
@@ -136,8 +160,14 @@ class _Ballot:
             RolloutRequest(prompt=prompt, max_steps=len(trajectory), prefix=trajectory)
             for prompt, trajectory in zip(self.prompts, trajectories, strict=True)
         ]
-        pool = median if self.options.protocol == "paper" else fmean
-        return self._verdict(pool(self._log_odds()))
+        is_paper = self.options.protocol == "paper"
+        return self._verdict(median(self._log_odds()) if is_paper else self._calibrated_mean())
+
+    def _calibrated_mean(self) -> float:
+        """Of the log-odds, times the scale of the early exit at which the thoughts were cut, if they were."""
+        cut_at = {len(rollout.trajectory) for rollout in self.rollouts if not rollout.ended}
+        scale = next((early.scale for early in self.early_exits if early.steps in cut_at), 1.0)
+        return scale * fmean(self._log_odds())
 
     def _think_until(self, steps: int) -> Generator[list[RolloutRequest], list[Rollout], None]:
         """Start or extend the noise-free rollout in each order."""

@@ -6,7 +6,7 @@ from latentgrm.data import task
 from latentgrm.data.records import parse_record
 from latentgrm.evaluation.controls import with_shuffled_latents
 from latentgrm.evaluation.scoring import wilson_interval
-from latentgrm.judging.calibration import calibrate, choose_exits, choose_vote_margin
+from latentgrm.judging.calibration import calibrate, choose_exits, choose_vote_margin, fit_scale
 
 CANDIDATES = [0, 4, 8, 12]
 
@@ -35,6 +35,18 @@ def test_exits_keep_their_promise_on_new_pairs():
         steps.append(taken.mean())
     assert 0 < np.mean(harm) <= 0.0055
     assert np.mean(steps) < 11
+
+
+@pytest.mark.parametrize("scale", [0.5, 4])
+def test_the_scale_of_an_exit_makes_its_odds_true(scale):
+    rng = np.random.default_rng(0)
+    odds = np.abs(rng.normal(size=20_000))
+    is_right = rng.random(len(odds)) < 1 / (1 + np.exp(-scale * odds))
+    assert fit_scale(np.where(is_right, odds, -odds)) == pytest.approx(scale, rel=0.1)
+
+
+def test_a_hundred_right_verdicts_give_odds_of_about_a_hundred_to_one():
+    assert np.exp(fit_scale(np.ones(100))) == pytest.approx(101, rel=0.1)
 
 
 def test_read_outs_that_tell_nothing_give_no_exit():

@@ -123,3 +123,13 @@ def test_one_broken_rollout_is_never_a_verdict(protocol, broken):
     judge = scripted_judge(in_turn([broken, *[1.0] * 9]))
     with pytest.raises(FloatingPointError):
         judge.compare_many(PAIRS[:1], protocol=protocol)
+
+
+@pytest.mark.parametrize(("length", "scale"), [(6, 3), (4, 1)])
+def test_an_exit_scales_only_a_thought_that_it_cuts_and_so_does_a_replay(length, scale):
+    calibration = Calibration((EarlyExit(4, margin=0.5, scale=3.0),), vote_margin=0.0)
+    judge = scripted_judge(larger_number, length, calibration=calibration, top_k=2)
+    pairs = [Pair("Pick.", "2", "1", "Big.")]
+    verdicts = judge.compare_many(pairs, trajectories=True)
+    for (verdict,) in (verdicts, judge.replay_many(pairs, verdicts)):
+        assert verdict.p_a == pytest.approx(1 / (1 + math.exp(-scale)))
