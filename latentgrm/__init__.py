@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from latentgrm.annotation.job import annotate as annotate
+    from latentgrm.evaluation.evaluating import evaluate as evaluate
     from latentgrm.interpretation.explainer import Explainer as Explainer
     from latentgrm.judging.judge import LatentJudge as LatentJudge
     from latentgrm.protocol import InputError as InputError
@@ -33,6 +34,7 @@ _HOMES = {
     "Stage2Trainer": "training.stage2_trainer",
     "Verdict": "protocol",
     "annotate": "annotation.job",
+    "evaluate": "evaluation.evaluating",
 }
 __all__ = list(_HOMES)
 

@@ -55,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from latentgrm.cli.evaluate_runs import open_run
     from latentgrm.evaluation.benchmarks import OWN, load_benchmarks
+    from latentgrm.evaluation.examining import Written
     from latentgrm.evaluation.metrics import summarise
     from latentgrm.evaluation.plot import check_plot_path, plot_results
     from latentgrm.evaluation.table import print_results
@@ -77,7 +78,8 @@ def run(args: argparse.Namespace) -> None:
         )
     inputs = [args.data, args.rubrics, *(name.partition("=")[2] for name in names)]
     with open_output(args.output, *inputs) as write:
-        results = summarise(benchmarks, ours.complete(), theirs.complete() if theirs else None)
+        written: Written = {}
+        results = summarise(benchmarks, ours.complete(written), theirs.complete(written) if theirs else None)
         for result in results:
             write(asdict(result))
     print_results(results)
@@ -90,6 +92,6 @@ def _verdicts_folder(args: argparse.Namespace) -> Path | None:
         return Path(args.verdicts)
     output = Path(args.output or "-")
     is_stream = (
-        str(output) == "-" or output.parts[1:2] == ("dev",) or (output.exists() and not output.is_file())
+        str(output) == "-" or output.is_relative_to("/dev") or (output.exists() and not output.is_file())
     )
     return None if is_stream else output.with_name(f"{output.stem}.verdicts")

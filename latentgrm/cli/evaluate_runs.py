@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout
 from dataclasses import asdict, replace
@@ -17,6 +18,7 @@ from latentgrm.cli.judge_arguments import (
     judge_options,
     load_judge,
     options_digest,
+    rubric_model_identity,
 )
 from latentgrm.cli.resume import Fingerprint, ResumableFile, Stream, open_results
 from latentgrm.data.files import read_rows
@@ -24,6 +26,7 @@ from latentgrm.evaluation.benchmarks import DOMAINS, RUBRICS_SUFFIX, Benchmark, 
 from latentgrm.evaluation.examining import (
     WINDOW,
     Examinee,
+    Written,
     examine,
     examinee,
     prepare,
@@ -33,10 +36,9 @@ from latentgrm.evaluation.examining import (
 from latentgrm.evaluation.outcomes import Outcome, Run
 from latentgrm.evaluation.prompted import TEMPLATE, is_chat_model, prompted_judge
 from latentgrm.generation import ChatJudge, RubricWriter, Sampling
-from latentgrm.generation.chat import is_url
 from latentgrm.judging.each import served_identity
 from latentgrm.judging.identity import judge_identity, short_digest
-from latentgrm.protocol import InputError
+from latentgrm.protocol import InputError, is_url
 
 _CHAT = "chat:"
 _VERDICTS = ".jsonl"
@@ -54,32 +56,42 @@ def open_run(
     return LiveRun(model, benchmarks, folder, args)
 
 
+def _recall_rubrics(folder: Path | None, written: Written) -> None:
+    for path in folder.glob(f"*{RUBRICS_SUFFIX}") if folder else ():
+        for row in (row.fields for row in read_rows(path) if not row.error) if path.stat().st_size else ():
+            written[row["rubric_source"], row["instruction"]] = row["rubric"]
+
+
 class SavedRun:
     """Verdicts are found by their pairs' text, so the folder may hold more of them, in any order."""
 
     loads_weights = False
 
     def __init__(self, folder: Path, benchmarks: Sequence[Benchmark]) -> None:
+        self._folder = folder
         judges, outcomes = set(), {}
         for benchmark in benchmarks:
-            saved, path = {}, folder / (benchmark.name + _VERDICTS)
+            saved: dict[str, deque[Outcome]] = defaultdict(deque)  # A pair may come under several rubrics.
+            path = folder / (benchmark.name + _VERDICTS)
             for row in read_rows(path):
                 try:
-                    saved[row.fields["pair"]] = Outcome.from_row(row.fields)
+                    saved[row.fields["pair"]].append(Outcome.from_row(row.fields))
                     judges.add((row.fields["fingerprint"].rpartition("-")[0], row.fields["judge"]))
                 except (KeyError, TypeError):
                     raise InputError(f"{row.location}: not a whole verdict of `latentgrm evaluate`") from None
-            if missing := [case for case in benchmark.cases if case.key not in saved]:
+            found = [saved[case.key].popleft() if saved[case.key] else None for case in benchmark.cases]
+            if missing := [case for case, outcome in zip(benchmark.cases, found, strict=True) if not outcome]:
                 raise InputError(
                     f"{path} lacks {len(missing):,} of the {len(benchmark.cases):,} pairs, such as "
                     f"{missing[0].location}. Finish that run, on the same data"
                 )
-            outcomes[benchmark.name] = [saved[case.key] for case in benchmark.cases]
+            outcomes[benchmark.name] = list(filter(None, found))
         if len({job for job, _ in judges}) > 1:
             raise InputError(f"{folder} holds verdicts of several judges, or made with different options")
         self._run = Run(min(judges)[1], outcomes)
 
-    def complete(self) -> Run:
+    def complete(self, written: Written) -> Run:
+        _recall_rubrics(self._folder, written)
         return self._run
 
 
@@ -110,10 +122,10 @@ class LiveRun:
         prompting = [TEMPLATE, self.writes and args.reply_tokens] if self.is_prompted else None
         self.job = {
             "another judge": short_digest(self.identity),
-            "other options": short_digest([options_digest(args), prompting, args.rubric_model]),
+            "other options": short_digest([options_digest(args), prompting, rubric_model_identity(args)]),
         }
 
-    def complete(self) -> Run:
+    def complete(self, written: Written) -> Run:
         outcomes: dict[str, list[Outcome]] = {name: [] for name in self.cases}
         with ExitStack() as stack:
             files = {name: stack.enter_context(self._results(name + _VERDICTS)) for name in self.cases}
@@ -126,16 +138,19 @@ class LiveRun:
             }
             # Standard output is for results, whatever a backend logs.
             stack.enter_context(redirect_stdout(sys.stderr))
-            for name, case, outcome in self._judge(pending) if pending else ():
+            for name, case, outcome in self._judge(pending, written) if pending else ():
                 source = {"row": case.row, "id": case.id, "subset": case.subset, "pair": case.key}
                 row = {"judge": self.name, **source, **asdict(outcome)}
                 files[name].write(len(outcomes[name]), row, self._fingerprint(case))
                 outcomes[name].append(outcome)
+        _recall_rubrics(self.folder, written)
         return Run(self.name, outcomes)
 
-    def _judge(self, pending: Mapping[str, Sequence[Case]]) -> Iterator[tuple[str, Case, Outcome]]:
+    def _judge(
+        self, pending: Mapping[str, Sequence[Case]], written: Written
+    ) -> Iterator[tuple[str, Case, Outcome]]:
         judge = self._open()
-        for name, cases in prepare(judge, pending, partial(self._rubrics, judge)).items():
+        for name, cases in prepare(judge, pending, partial(self._rubrics, judge, written)).items():
             total, made = len(self.cases[name]), examine(judge, cases, self.window)
             bar = tqdm(made, name, total, initial=total - len(cases), unit="pair", smoothing=0)
             for outcome, case in zip(bar, pending[name], strict=True):
@@ -143,16 +158,16 @@ class LiveRun:
                     raise ConnectionError(f"{self.name} came back with another judge")
                 yield name, case, outcome
 
-    def _rubrics(self, judge: Examinee, name: str) -> dict[str, str]:
+    def _rubrics(self, judge: Examinee, written: Written, name: str) -> dict[str, str]:
         """They are saved too: writing them can take longer than judging."""
-        pairs = without_rubric(self.cases[name])
-        writer = {"another rubric model": short_digest(self.args.rubric_model or self.identity)}
-        fingerprints = [writer | {"other input": short_digest(pair.instruction)} for pair in pairs]
+        cases = without_rubric(self.cases[name])
+        writer = {"another rubric model": short_digest(rubric_model_identity(self.args) or self.identity)}
+        fingerprints = [writer | {"other input": short_digest(case.pair.instruction)} for case in cases]
         with self._results(name + RUBRICS_SUFFIX) as file:
             rubrics = {row["instruction"]: row["rubric"] for _, row in file.finished_rows(fingerprints)}
-            made = written_rubrics(judge, pairs[len(rubrics) :], self.window)
-            for instruction, rubric in tqdm(made, name, len(pairs), initial=len(rubrics), unit="rubric"):
-                row = {"instruction": instruction, "rubric": rubric}
+            made = written_rubrics(judge, cases[len(rubrics) :], written, self.window)
+            for instruction, rubric in tqdm(made, name, len(cases), initial=len(rubrics), unit="rubric"):
+                row = {"instruction": instruction, "rubric": rubric, "rubric_source": judge.rubric_source()}
                 file.write(len(rubrics), row, fingerprints[len(rubrics)])
                 rubrics[instruction] = rubric
         return rubrics

@@ -1,5 +1,6 @@
 """The benchmarks by name, and their pairs from the hub or from a local copy."""
 
+import logging
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,6 +16,8 @@ from latentgrm.data.records import rubric_text
 from latentgrm.evaluation import schemas
 from latentgrm.judging.identity import short_digest
 from latentgrm.protocol import InputError, Pair
+
+logger = logging.getLogger(__name__)
 
 Data = Source | Sequence[schemas.Fields]
 """A file, a hub id, or the rows themselves."""
@@ -153,12 +156,14 @@ class Benchmark:
         return replace(self, cases=tuple(compress(self.cases, (prompt in kept for prompt in self.prompts))))
 
     def with_rubrics(self, rubrics: Mapping[str, str]) -> "Benchmark":
-        """`rubrics` are by instruction, and replace any in the data. None may be missing."""
-        cases = []
-        for case in self.cases:
-            if (rubric := rubrics.get(case.pair.instruction.strip()) or case.pair.rubric) is None:
-                raise InputError(f"{case.location}: no rubric is given for {case.pair.instruction!r:.80}")
-            cases.append(case.with_rubric(rubric))
+        """`rubrics` are by instruction, and replace any in the data."""
+        given = [rubrics.get(case.pair.instruction.strip()) or case.pair.rubric for case in self.cases]
+        if bare := [case for case, rubric in zip(self.cases, given, strict=True) if not rubric]:
+            logger.warning("No rubric is given for %d pairs, such as %s.", len(bare), bare[0].location)
+        cases = (
+            case.with_rubric(rubric) if rubric else case
+            for case, rubric in zip(self.cases, given, strict=True)
+        )
         return replace(self, cases=tuple(cases))
 
 
@@ -189,6 +194,8 @@ def load_benchmarks(
         benchmarks = [benchmark.limited(limit) for benchmark in benchmarks]
     if rubrics is not None:
         by_instruction = read_rubrics(rubrics)
+        if not any(case.pair.instruction.strip() in by_instruction for b in benchmarks for case in b.cases):
+            raise InputError(f"{rubrics} has a rubric for none of these instructions")
         benchmarks = [benchmark.with_rubrics(by_instruction) for benchmark in benchmarks]
     return benchmarks
 

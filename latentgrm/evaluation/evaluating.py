@@ -5,7 +5,14 @@ from os import PathLike
 from typing import Any
 
 from latentgrm.evaluation.benchmarks import OWN, Benchmark, Data, load_benchmarks
-from latentgrm.evaluation.examining import examine, examinee, prepare, without_rubric, written_rubrics
+from latentgrm.evaluation.examining import (
+    Written,
+    examine,
+    examinee,
+    prepare,
+    without_rubric,
+    written_rubrics,
+)
 from latentgrm.evaluation.metrics import Result, summarise
 from latentgrm.evaluation.outcomes import Run
 from latentgrm.evaluation.prompted import is_chat_model, prompted_judge
@@ -28,11 +35,12 @@ def evaluate(
     A judge that is given by name is opened with its defaults, and a plain chat model is prompted.
     """
     benchmarks = load_benchmarks(benchmark, data, **loading)
-    run = _run(judge, benchmarks)
-    return summarise(benchmarks, run, None if against is None else _run(against, benchmarks))
+    written: Written = {}
+    run = _run(judge, benchmarks, written)
+    return summarise(benchmarks, run, None if against is None else _run(against, benchmarks, written))
 
 
-def _run(judge: Judge, benchmarks: Sequence[Benchmark]) -> Run:
+def _run(judge: Judge, benchmarks: Sequence[Benchmark], written: Written) -> Run:
     if isinstance(judge, str | PathLike):
         name = str(judge)
         judge = prompted_judge(name) if is_chat_model(name) else LatentJudge.from_pretrained(name)
@@ -42,5 +50,7 @@ def _run(judge: Judge, benchmarks: Sequence[Benchmark]) -> Run:
         name = getattr(judge.source, "name", None) or getattr(judge.source, "url", "LatentJudge")
     subject = examinee(judge)
     cases = {benchmark.name: benchmark.cases for benchmark in benchmarks}
-    prepared = prepare(subject, cases, lambda key: dict(written_rubrics(subject, without_rubric(cases[key]))))
+    prepared = prepare(
+        subject, cases, lambda key: dict(written_rubrics(subject, without_rubric(cases[key]), written))
+    )
     return Run(name, {key: list(examine(subject, part)) for key, part in prepared.items()})

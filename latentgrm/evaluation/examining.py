@@ -10,13 +10,15 @@ from typing import Protocol
 
 from latentgrm.evaluation.benchmarks import Case
 from latentgrm.evaluation.outcomes import Cost, Outcome
-from latentgrm.generation.chat import is_url
 from latentgrm.generation.chat_judge import ChatJudge, comparison_message
 from latentgrm.generation.rubrics import RubricWriter
 from latentgrm.judging.http import HttpSource
 from latentgrm.judging.judge import LatentJudge
 from latentgrm.judging.voting import pooled_verdict
-from latentgrm.protocol import InputError, Pair, Verdict
+from latentgrm.protocol import InputError, Pair, Verdict, is_url
+
+Written = dict[tuple[str, str], str]
+"""Rubrics, by their writer and their instruction."""
 
 WINDOW = 64
 """Pairs that are judged in one call."""
@@ -32,7 +34,8 @@ class Examinee(Protocol):
 
     def check(self, cases: Sequence[Case]) -> None: ...
 
-    def wants_rubrics(self) -> bool: ...
+    def rubric_source(self) -> str | None:
+        """The model that writes its missing rubrics. None if it goes without."""
 
     def write_rubrics(self, pairs: Sequence[Pair]) -> list[str]: ...
 
@@ -52,7 +55,7 @@ def prepare(
     judge.check([case for part in cases.values() for case in part])
     prepared = dict(cases)
     for name, part in cases.items():
-        if without_rubric(part) and judge.wants_rubrics():
+        if without_rubric(part) and judge.rubric_source():
             rubrics = rubrics_of(name)
             prepared[name] = [
                 case if case.pair.rubric else case.with_rubric(rubrics[case.pair.instruction])
@@ -62,18 +65,28 @@ def prepare(
     return prepared
 
 
-def without_rubric(cases: Sequence[Case]) -> list[Pair]:
-    """One pair for each instruction that lacks a rubric."""
-    return list({case.pair.instruction: case.pair for case in cases if not case.pair.rubric}.values())
+def without_rubric(cases: Sequence[Case]) -> list[Case]:
+    """One for each instruction that lacks a rubric."""
+    return list({case.pair.instruction: case for case in cases if not case.pair.rubric}.values())
 
 
 def written_rubrics(
-    judge: Examinee, pairs: Sequence[Pair], window: int = WINDOW
+    judge: Examinee, cases: Sequence[Case], written: Written, window: int = WINDOW
 ) -> Iterator[tuple[str, str]]:
-    """Each pair's instruction and its new rubric."""
-    for start in range(0, len(pairs), window):
-        part = pairs[start : start + window]
-        yield from zip((pair.instruction for pair in part), judge.write_rubrics(part), strict=True)
+    """Each case's instruction and its rubric. What the same model wrote for another judge is reused."""
+    source = str(judge.rubric_source())
+    for start in range(0, len(cases), window):
+        part = cases[start : start + window]
+        new = [case for case in part if (source, case.pair.instruction) not in written]
+        try:
+            rubrics = judge.write_rubrics([case.pair for case in new])
+        except InputError:
+            _try_each(new, lambda pair: judge.write_rubrics([pair]))  # To name the row.
+            raise
+        written.update(
+            ((source, case.pair.instruction), text) for case, text in zip(new, rubrics, strict=True)
+        )
+        yield from ((case.pair.instruction, written[source, case.pair.instruction]) for case in part)
 
 
 def examine(judge: Examinee, cases: Sequence[Case], window: int = WINDOW) -> Iterator[Outcome]:
@@ -108,8 +121,9 @@ class _Voting:
             ask = partial(judge.compare_many, protocol="paper", min_steps=0, max_steps=0)
             _try_each(_longest(cases), lambda pair: ask([replace(pair, rubric=pair.rubric or "-")]))
 
-    def wants_rubrics(self) -> bool:
-        return self.judge.rubrics.open() is not None
+    def rubric_source(self) -> str | None:
+        writer = self.judge.rubrics.open()
+        return writer.chat.source if isinstance(writer, RubricWriter) else None
 
     def write_rubrics(self, pairs: Sequence[Pair]) -> list[str]:
         return [pair.rubric or "" for pair in self.judge.with_rubrics(pairs)]
@@ -154,8 +168,8 @@ class _Writing:
         if is_url(self.judge.chat.source):
             _try_each(_longest(cases), lambda pair: self.judge.compare_many([pair]))
 
-    def wants_rubrics(self) -> bool:
-        return self.rubric_writer is not None
+    def rubric_source(self) -> str | None:
+        return self.rubric_writer.chat.source if self.rubric_writer else None
 
     def write_rubrics(self, pairs: Sequence[Pair]) -> list[str]:
         return (

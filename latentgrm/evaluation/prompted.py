@@ -10,7 +10,7 @@ from latentgrm.generation.chat_judge import comparison_message
 from latentgrm.judging.judge import LatentJudge
 from latentgrm.judging.loading import open_local, read_config
 from latentgrm.judging.rubrics import RubricModel, lacks_rubric
-from latentgrm.protocol import CONFIG_KEY, JudgeOptions, JudgeSettings, Pair
+from latentgrm.protocol import CONFIG_KEY, JudgeOptions, JudgeSettings, Pair, is_url
 
 _LABELS = ("Winner: Response A", "Winner: Response B")
 _REPLY = f"Reply with `{_LABELS[0]}` or `{_LABELS[1]}` alone."
@@ -31,7 +31,7 @@ class _ChatEncoder(PromptEncoder):
 
 def is_chat_model(model: str) -> bool:
     """Whether a folder or a hub id holds a model that was not trained as a judge."""
-    return "://" not in model and not hasattr(read_config(model), CONFIG_KEY)
+    return not is_url(model) and not hasattr(read_config(model), CONFIG_KEY)
 
 
 def prompted_judge(

@@ -100,11 +100,14 @@ def test_a_bad_row_is_named_and_never_skipped(name, rows, change, cause):
         load_benchmarks(name, [first | change, *rest])
 
 
-def test_rubrics_come_from_a_column_or_a_file_and_none_may_be_missing(tmp_path):
+def test_rubrics_come_from_a_column_or_a_file(tmp_path, caplog):
     rows, file = judges.ifbench_rows()[:2], tmp_path / "rubrics.csv"
     file.write_text("Prompt,Rubric\nQ1 ,From the file.\n")
-    with pytest.raises(InputError, match="row 2: no rubric is given for 'Q2'"):
-        load_benchmarks("ifbench", rows, rubrics=file)
+    (loaded,) = load_benchmarks("ifbench", rows, rubrics=file)
+    assert [case.pair.rubric for case in loaded.cases] == ["From the file.", None]
+    assert "No rubric is given for 1 pairs" in caplog.text
+    with pytest.raises(InputError, match="none of these instructions"):
+        load_benchmarks("ifbench", rows[1:], rubrics=file)
     (loaded,) = load_benchmarks("ifbench", [row | {"rubric": ["Own."]} for row in rows], rubrics=file)
     assert [case.pair.rubric for case in loaded.cases] == ["From the file.", "1. Own."]
 

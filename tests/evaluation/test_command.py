@@ -153,3 +153,23 @@ def test_a_real_judge_against_a_prompted_chat_model(command, random_judge, token
 def test_a_mistake_costs_no_compute(command, backend, random_judge, flags, cause):
     assert command(*own(random_judge, *flags)) == 2
     assert cause in command.log and not backend.batches
+
+
+def test_a_saved_run_keeps_a_pair_apart_under_each_of_its_rubrics(command, backend, random_judge, tmp_path):
+    signs = iter([1, -1, -1, 1])  # Right under the first rubric and wrong under the second, in both orders.
+    backend.script = lambda shown, *_: next(signs) if shown[0] in "34" else 0
+    (tmp_path / "pairs.csv").write_text("question,first,second,label,rubric\nQ,4,3,1,Big.\nQ,4,3,1,Small.\n")
+    assert command(*own(random_judge, "-o", "runs/dev/s.jsonl", "--protocol", "paper", "--votes", "1")) == 0
+    assert command(*own("runs/dev/s.verdicts")) == 0
+    assert command.printed[0]["accuracy"]["mean"] == 0.5
+
+
+@pytest.mark.parametrize("flags", [(), ("-o", "scores.jsonl")])
+def test_two_judges_get_the_same_written_rubrics(command, backend, random_judge, tmp_path, flags):
+    (tmp_path / "pairs.csv").write_text(CSV.replace("Big.", ""))
+    with chat_server() as writer:
+        writer.script = lambda _: "1. The response is big. [Principle]"
+        assert (
+            command(*own(random_judge, "--against", random_judge, "--rubric-model", writer.url, *flags)) == 0
+        )
+    assert len(writer.requests) == 6
