@@ -4,9 +4,12 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from contextlib import suppress
+from copy import copy
+from itertools import islice
+from typing import Any, Self
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from latentgrm.protocol import InputError, JudgeSettings, Pair
 
@@ -32,6 +35,7 @@ _LEADING_REASONING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 _DECORATION = re.compile(r"[^\w:]+|[_\u115f\u1160]+")  # The Hangul fillers are letters, but invisible.
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _SOURCE_IS = "Its training rubrics came from "
+_TEXTS_AT_ONCE = 256
 MAX_CHARACTERS_PER_TOKEN = 64
 """Above the average of any real text. It lets a huge input be refused without tokenising it."""
 
@@ -115,12 +119,33 @@ def _headings(template: str) -> list[str]:
     return [line for lines in before for line in lines[-1:]] + after[:1]
 
 
+def _is_byte_level(tokenizer: Tokenizer) -> bool:
+    """Whether it adds nothing to a text in NFC, and makes each token of one byte or more."""
+    first = tokenizer.pre_tokenizer
+    steps: Any = first if isinstance(first, pre_tokenizers.Sequence) else [first]
+    changes = [step for step in steps if not isinstance(step, pre_tokenizers.Split | pre_tokenizers.Digits)]
+    return (
+        [isinstance(step, pre_tokenizers.ByteLevel) and not step.add_prefix_space for step in changes]
+        == [True]
+        and isinstance(tokenizer.normalizer, normalizers.NFC | None)
+        and isinstance(tokenizer.model, models.BPE)
+        and not tokenizer.model.byte_fallback
+    )
+
+
+def _whole_characters(text: str) -> str:
+    """Half an emoji, as JSON may hold where a text was cut, is no character that a tokenizer takes."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
 class PromptEncoder:
     def __init__(self, tokenizer: Any, settings: JudgeSettings) -> None:
         self.settings = settings
         self.text_tokenizer = text_tokenizer(tokenizer)
         self._fields = template_fields(settings.template)
         self._quote_headings = heading_quoter(_headings(settings.template))
+        self._is_byte_level = _is_byte_level(self.text_tokenizer)
+        self._ready: dict[Pair, tuple[int, ...]] = {}
 
     def render(self, pair: Pair) -> str:
         """The user message. A line of the pair that looks like a heading is quoted with `> `."""
@@ -133,16 +158,40 @@ class PromptEncoder:
 
     def encode(self, pair: Pair) -> tuple[int, ...]:
         """The whole prompt, through the start marker. An over-long one is refused, never cut."""
+        prompt = self._ready.get(pair) or self._framed(self.encode_text(self._message(pair)))
+        if len(prompt) > (limit := self.settings.max_prompt_tokens):
+            raise OverlongError(f"the prompt has {len(prompt):,} tokens; the limit is {limit:,}")
+        return prompt
+
+    def check(self, pair: Pair) -> None:
+        """Raise what `encode` would. A message is not tokenised if even its bytes would fit."""
+        message, room = self._message(pair), self.settings.max_prompt_tokens - len(self._framed(()))
+        is_short = self._is_byte_level and len(message.encode()) <= room
+        if not (is_short and unicodedata.is_normalized("NFC", message)):
+            self.encode(pair)
+
+    def ready_for(self, pairs: Iterable[Pair]) -> Self:
+        """A copy that has tokenised these pairs ahead, on all cores. Their faults still show in `encode`."""
+        ready, rest = copy(self), iter(dict.fromkeys(pairs))
+        ready._ready = {}
+        while batch := list(islice(rest, _TEXTS_AT_ONCE)):
+            messages = {}
+            for pair in batch:
+                with suppress(InputError):
+                    messages[pair] = self._message(pair)
+            encodings = self.text_tokenizer.encode_batch_fast(list(messages.values()))
+            ready._ready.update(zip(messages, (self._framed(each.ids) for each in encodings), strict=True))
+        return ready
+
+    def encode_text(self, text: str) -> Sequence[int]:
+        return self.text_tokenizer.encode(_whole_characters(text)).ids
+
+    def _message(self, pair: Pair) -> str:
         limit = self.settings.max_prompt_tokens
         characters = sum(len(getattr(pair, field) or "") for field in self._fields)
         if characters > limit * MAX_CHARACTERS_PER_TOKEN:
             raise OverlongError(f"the prompt has {characters:,} characters; the limit is {limit:,} tokens")
-        message = self.render(pair)
-        prompt = (*self.settings.prefix_ids, *self.encode_text(message), *self.settings.suffix_ids)
-        if len(prompt) > limit:
-            raise OverlongError(f"the prompt has {len(prompt):,} tokens; the limit is {limit:,}")
-        return prompt
+        return _whole_characters(self.render(pair))
 
-    def encode_text(self, text: str) -> Sequence[int]:
-        # Half an emoji, as JSON may hold where a text was cut, is no character that a tokenizer takes.
-        return self.text_tokenizer.encode(_SURROGATE.sub("\ufffd", text)).ids
+    def _framed(self, message_ids: Sequence[int]) -> tuple[int, ...]:
+        return (*self.settings.prefix_ids, *message_ids, *self.settings.suffix_ids)

@@ -71,7 +71,7 @@ def check_case(judge: LatentJudge, case: Case, leave_one_out: bool = True) -> No
     def check(pair: Pair) -> None:
         # Never shortened: each rubric would leave the judge another part of the responses.
         for shown in (pair, pair.swapped()):
-            encoder.encode(judged_text(shown, judge.options))
+            encoder.check(judged_text(shown, judge.options))
 
     check(case.pair)
     for pair in [*case.rewritten(), *(case.left_out().values() if leave_one_out else ())]:

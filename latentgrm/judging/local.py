@@ -8,7 +8,7 @@ from functools import cached_property
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.judging.identity import judge_identity
 from latentgrm.judging.plan import Backend, Plan, T
-from latentgrm.judging.voting import plan_replay, plan_verdict
+from latentgrm.judging.voting import check_pair, plan_replay, plan_verdict, shown_pairs
 from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
 
 
@@ -16,6 +16,7 @@ def plan_verdicts(
     pairs: Sequence[Pair], encoder: PromptEncoder, options: JudgeOptions
 ) -> list[Plan[Verdict]]:
     """Plan every pair, or raise for the first that is unfit, by its index."""
+    encoder = encoder.ready_for(shown for pair in pairs for shown in shown_pairs(pair, options))
     plans = []
     for index, pair in enumerate(pairs):
         try:
@@ -41,7 +42,7 @@ class LocalSource:
             return self.backend.run(plans)
 
     def check(self, pair: Pair, options: JudgeOptions) -> None:
-        plan_verdict(pair, self.encoder, options)
+        check_pair(pair, self.encoder, options)
 
     def decide(self, pairs: Sequence[Pair], options: JudgeOptions) -> list[Verdict]:
         return self.run(plan_verdicts(pairs, self.encoder, options))
