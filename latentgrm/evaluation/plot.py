@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING
 
 from latentgrm.evaluation.metrics import Result
 from latentgrm.protocol import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _FORMATS = (".png", ".svg", ".pdf")
 
@@ -19,6 +20,8 @@ def check_plot_path(path: str | PathLike[str]) -> None:
 
 
 def plot_results(results: Sequence[Result], path: str | PathLike[str]) -> None:
+    from matplotlib.figure import Figure
+
     check_plot_path(path)
     figure = Figure(figsize=(11, max(4.5, 1.8 + 0.7 * len(results))), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=(3, 2))
@@ -33,7 +36,7 @@ def plot_results(results: Sequence[Result], path: str | PathLike[str]) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _accuracies(axes: Axes, results: Sequence[Result]) -> None:
+def _accuracies(axes: "Axes", results: Sequence[Result]) -> None:
     series = [
         ("Mean of orders", "C0", "o", [result.accuracy for result in results]),
         ("Pooled", "C0", "D", [result.pooled for result in results]),
@@ -52,7 +55,7 @@ def _accuracies(axes: Axes, results: Sequence[Result]) -> None:
     axes.grid(axis="x", alpha=0.3)
 
 
-def _reliability(axes: Axes, result: Result) -> None:
+def _reliability(axes: "Axes", result: Result) -> None:
     axes.plot([50, 100], [50, 100], ":", color="grey")
     judges = [result.both_orders, *([result.against.both_orders] if result.against else [])]
     for place, behaviour in enumerate(judges):
