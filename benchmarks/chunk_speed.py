@@ -23,7 +23,7 @@ from latentgrm.chunking import Chunker
 from latentgrm.chunking.parallel import available_cores
 from latentgrm.chunking.syntax import load_pipeline
 from latentgrm.data.files import read_rows
-from latentgrm.data.records import split_verdict
+from latentgrm.data.labels import split_verdict
 from latentgrm.data.task import generate_records
 from latentgrm.data.trace import MARKER
 

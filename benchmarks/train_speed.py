@@ -25,7 +25,7 @@ from peft import LoraConfig
 from train_plain import PlainStage1
 
 from latentgrm import Stage1Config, Stage1Trainer
-from latentgrm.latent import draw_key
+from latentgrm.protocol import draw_key
 from latentgrm.training.autoencoder import TraceAutoencoder
 from latentgrm.training.examples import batches
 from latentgrm.training.stage1_trainer import draw_frontier

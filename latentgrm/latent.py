@@ -4,7 +4,6 @@ Shapes: V is the vocabulary, K the tokens kept per step, N the steps, H the hidd
 Nothing here reads a tensor's value on the host, so a step can be captured in a CUDA graph.
 """
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -40,11 +39,6 @@ class Step(NamedTuple):
     token_ids: Tensor  # [..., K], likeliest first
     weights: Tensor  # [..., K]
     wants_to_stop: Tensor  # [...]
-
-
-def draw_key(*parts: object) -> int:
-    """A 32-bit key for random draws that depends on the given numbers, strings and tuples alone."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
 
 
 def _scramble(bits: Tensor) -> Tensor:

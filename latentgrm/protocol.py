@@ -1,5 +1,6 @@
 """What crosses a process boundary: a judge's saved settings, requests and verdicts. No torch."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -24,6 +25,11 @@ Reasoning = Literal["latent", "explicit", "none"]
 
 class InputError(ValueError):
     """A fault in what the user gave. The message names the cause, and is shown without a traceback."""
+
+
+def draw_key(*parts: object) -> int:
+    """A 32-bit key for random draws that depends on the given numbers, strings and tuples alone."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
 
 
 def is_url(model: object) -> bool:

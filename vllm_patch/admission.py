@@ -11,8 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 
-from latentgrm.latent import draw_key
-from latentgrm.protocol import JudgeSettings
+from latentgrm.protocol import JudgeSettings, draw_key
 from vllm_patch.state import RolloutState, filler_id
 
 _Count = Annotated[int, Field(ge=0)]

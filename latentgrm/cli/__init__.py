@@ -1,6 +1,8 @@
 """The `latentgrm` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import signal
@@ -27,6 +29,8 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # At exit, a last collection would walk all of torch's objects for a second.
+        atexit.register(gc.freeze)
     parser = argparse.ArgumentParser(prog="latentgrm", description="LLM judges that reason in latent space.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _trace(fields: dict[str, Any]) -> str:
     from latentgrm.data.conversation import plain_text
-    from latentgrm.data.records import split_verdict
+    from latentgrm.data.labels import split_verdict
 
     if fields.get("judge") is None:
         raise InputError("missing judge, the trace. Name your column with `--columns judge=NAME`")

@@ -18,7 +18,6 @@ from latentgrm.cli.judge_arguments import (
     judge_options,
     load_judge,
     options_digest,
-    rubric_model_identity,
 )
 from latentgrm.cli.resume import Fingerprint, ResumableFile, Stream, open_results
 from latentgrm.data.files import read_rows
@@ -37,7 +36,7 @@ from latentgrm.evaluation.outcomes import Outcome, Run
 from latentgrm.evaluation.prompted import TEMPLATE, is_chat_model, prompted_judge
 from latentgrm.generation import ChatJudge, RubricWriter, Sampling
 from latentgrm.judging.each import served_identity
-from latentgrm.judging.identity import judge_identity, short_digest
+from latentgrm.judging.identity import judge_identity, name_or_identity, short_digest
 from latentgrm.protocol import InputError, is_url
 
 _CHAT = "chat:"
@@ -122,7 +121,9 @@ class LiveRun:
         prompting = [TEMPLATE, self.writes and args.reply_tokens] if self.is_prompted else None
         self.job = {
             "another judge": short_digest(self.identity),
-            "other options": short_digest([options_digest(args), prompting, rubric_model_identity(args)]),
+            "other options": short_digest(
+                [options_digest(args), prompting, name_or_identity(args.rubric_model)]
+            ),
         }
 
     def complete(self, written: Written) -> Run:
@@ -161,7 +162,9 @@ class LiveRun:
     def _rubrics(self, judge: Examinee, written: Written, name: str) -> dict[str, str]:
         """They are saved too: writing them can take longer than judging."""
         cases = without_rubric(self.cases[name])
-        writer = {"another rubric model": short_digest(rubric_model_identity(self.args) or self.identity)}
+        writer = {
+            "another rubric model": short_digest(name_or_identity(self.args.rubric_model) or self.identity)
+        }
         fingerprints = [writer | {"other input": short_digest(case.pair.instruction)} for case in cases]
         with self._results(name + RUBRICS_SUFFIX) as file:
             rubrics = {row["instruction"]: row["rubric"] for _, row in file.finished_rows(fingerprints)}

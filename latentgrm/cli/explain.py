@@ -14,11 +14,10 @@ from latentgrm.cli.judge_arguments import (
     backend_options,
     judge_options,
     options_digest,
-    rubric_model_identity,
 )
-from latentgrm.cli.output import refuse_overwrite
 from latentgrm.cli.row_job import Result, RowJob, add_row_arguments
-from latentgrm.judging.identity import judge_identity, short_digest
+from latentgrm.data.writing import refuse_overwrite
+from latentgrm.judging.identity import judge_identity, name_or_identity, short_digest
 from latentgrm.protocol import InputError, Pair, Verdict
 
 if TYPE_CHECKING:
@@ -80,9 +79,13 @@ class _Explaining(RowJob["Pair | SavedVerdict"]):
         return super().extras({name: value for name, value in fields.items() if name not in own})
 
     def identify(self) -> dict[str, str]:
+        if not self.args.output:  # Nothing resumes, and the digests of 32 GB take twenty seconds.
+            return {}
         return {
             "another judge or interpreter": short_digest(list(map(judge_identity, self.models))),
-            "other options": short_digest([options_digest(self.args), rubric_model_identity(self.args)]),
+            "other options": short_digest(
+                [options_digest(self.args), name_or_identity(self.args.rubric_model)]
+            ),
         }
 
     def load(self) -> None:

@@ -5,11 +5,10 @@ import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import asdict, fields, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latentgrm.cli.output import key_values
-from latentgrm.judging.identity import judge_identity, short_digest
+from latentgrm.judging.identity import short_digest
 from latentgrm.protocol import InputError, JudgeOptions, Pair, is_url
 
 if TYPE_CHECKING:
@@ -117,9 +116,3 @@ class EarlierVerdicts:
     def hand_over(self, judge: "LatentJudge") -> None:
         for instruction, rubric in self._rubrics.items():
             judge.rubrics.remember(instruction, rubric)
-
-
-def rubric_model_identity(args: argparse.Namespace) -> str | None:
-    """A folder is known by its files. A hub model is not downloaded for this, as it may never be needed."""
-    is_folder = args.rubric_model and Path(args.rubric_model).is_dir()
-    return judge_identity(args.rubric_model) if is_folder else args.rubric_model

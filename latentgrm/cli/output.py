@@ -9,9 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TextIO
 
-from latentgrm.data.writing import json_line as json_line
-from latentgrm.data.writing import open_for_writing as open_for_writing
-from latentgrm.data.writing import refuse_overwrite as refuse_overwrite
+from latentgrm.data.writing import json_line, open_for_writing, refuse_overwrite
 from latentgrm.protocol import InputError
 
 Write = Callable[[Mapping[str, Any]], None]

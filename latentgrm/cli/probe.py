@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from latentgrm.cli.judge_arguments import add_backend_arguments, load_judge, options_digest
 from latentgrm.cli.row_job import Result, RowJob, add_row_arguments
 from latentgrm.judging.identity import judge_identity, short_digest
-from latentgrm.protocol import InputError, caught
+from latentgrm.protocol import InputError, caught, is_url
 
 if TYPE_CHECKING:
     from latentgrm.interpretation.edits import Case
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if "://" in args.model:
+    if is_url(args.model):
         raise InputError("a server does not replay thoughts: name the judge's folder")
     _Probing(args).run()
 

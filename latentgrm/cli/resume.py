@@ -8,8 +8,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Self
 
-from latentgrm.cli.output import Write, json_line, open_output
-from latentgrm.data.writing import sole_writer
+from latentgrm.cli.output import Write, open_output
+from latentgrm.data.writing import json_line, sole_writer
 from latentgrm.protocol import InputError
 
 Fingerprint = Mapping[str, str]

@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from tempfile import TemporaryFile
 from typing import IO, Any, Generic, TypeVar
 
-from latentgrm.cli.output import Faults, add_input_arguments, add_output_argument, refuse_overwrite
+from latentgrm.cli.output import Faults, add_input_arguments, add_output_argument
+from latentgrm.data.writing import refuse_overwrite
 from latentgrm.judging.identity import short_digest
 from latentgrm.protocol import InputError
 
@@ -103,12 +103,21 @@ class RowJob(ABC, Generic[T]):
 
     def extras(self, fields: Result) -> Result:
         """The user's own columns and, as results speak of A and B, the side that `chosen` was put on."""
-        from latentgrm.data.records import is_preference, parse_labelled, passed_through
+        from latentgrm.data.records import extra_fields, is_preference, parse_labelled
 
         side: Result = {}
         with suppress(InputError):  # `parse` reports it.
             side = {"chosen_side": parse_labelled(fields)[1]} if is_preference(fields) else {}
-        return passed_through(fields, {*self.output_fields, *side, "error", "fingerprint"}) | side
+        return self.renamed(extra_fields(fields), *side) | side
+
+    def renamed(self, fields: Result, *taken: str) -> Result:
+        from latentgrm.data.records import without_clashes
+
+        return without_clashes(fields, {*self.output_fields, *taken, "error", "fingerprint"})
+
+    def size(self, task: T) -> int:
+        """How much of a window it fills."""
+        return 1
 
     def identify_row(self, task: T | None) -> dict[str, str]:
         """Digests of the options that matter to some rows only."""
@@ -179,8 +188,7 @@ class RowJob(ABC, Generic[T]):
         return item.refused(fault) if fault else item
 
     def _answered(self, items: Iterable[Item[T]]) -> Iterator[Item[T]]:
-        rest = iter(items)
-        batches = iter(lambda: list(islice(rest, self.args.window or self.window)), [])
+        batches = self._batches(items)
         if self.workers == 1:
             for batch in batches:
                 yield from self._answer_batch(batch)
@@ -193,6 +201,17 @@ class RowJob(ABC, Generic[T]):
                     yield from running.popleft().result()
             while running:
                 yield from running.popleft().result()
+
+    def _batches(self, items: Iterable[Item[T]]) -> Iterator[list[Item[T]]]:
+        batch, filled = [], 0
+        for item in items:
+            batch.append(item)
+            filled += 1 if item.task is None else self.size(item.task)
+            if filled >= (self.args.window or self.window):
+                yield batch
+                batch, filled = [], 0
+        if batch:
+            yield batch
 
     def _answer_batch(self, batch: list[Item[T]]) -> list[Item[T]]:
         tasks = {item.index: item.task for item in batch if item.task is not None}

@@ -2,86 +2,42 @@
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from latentgrm.cli.judge_arguments import add_judge_arguments, backend_options, load_judge
-from latentgrm.cli.output import Faults, add_input_arguments, add_output_argument, open_output
+from latentgrm.cli.row_job import Result, RowJob, add_row_arguments
+from latentgrm.cli.select_methods import add_method_arguments, method_digest, method_options, open_method
 from latentgrm.protocol import InputError
 
 if TYPE_CHECKING:
-    from latentgrm.consensus import Group, Method, Selection
-    from latentgrm.data.files import Row
+    from latentgrm.consensus import Group
 
-_Parsed = tuple["Row", "Group | InputError"]
-
-_EMBEDDING = ("extract", "encoder", "pooling", "min_cluster_size")
-_RATING = ("extract", "field", "rater", "chat_name")
-_COMPARING = ("model", "chat_judge", "chat_name")
-_OPTIONS = {
-    "semantic-voting": (*_EMBEDDING, "cluster", "min_samples"),
-    "rcs": (*_EMBEDDING, "weights", "center", "trim", "per_cluster", "abstain_above"),
-    "jc": (*_RATING, *_COMPARING, "mu", "kappa", "representatives"),
-    "judge": (*_COMPARING, "all_pairs"),
-    "majority": _RATING,
-    "best-of-n": _RATING,
-    "knockout": (*_COMPARING, "extract"),
-}
-_FLAGS = {"model": "judge", "cluster": "no-cluster"}
-_ROWS_AT_ONCE = 256
-_CANDIDATES_AT_ONCE = 64 * _ROWS_AT_ONCE
+_CANDIDATES_OF_A_ROW = 64
+"""A row with more counts as several, so that a batch's memory is bounded."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_input_arguments(parser)
-    add_output_argument(parser)
-    parser.add_argument("--method", choices=_OPTIONS, default="semantic-voting", help="default: %(default)s")
-    parser.add_argument(
-        "--extract", metavar="boxed|REGEX", help="vote on the last \\boxed{}, or the last match"
-    )
-    parser.add_argument("--rubric", metavar="TEXT", help="for the rows that have none")
-    group = parser.add_argument_group("semantic-voting and rcs")
-    group.add_argument(
-        "--encoder", metavar="NAME", help="a sentence-transformers model (default: all-MiniLM-L6-v2)"
-    )
-    group.add_argument("--pooling", help="in place of the encoder's own: cls, mean, max or lasttoken")
-    group.add_argument("--min-cluster-size", type=int, metavar="N", help="default: 5, and 3 for rcs")
-    group = parser.add_argument_group("semantic-voting")
-    group.add_argument("--no-cluster", dest="cluster", action="store_const", const=False, help="let all vote")
-    group.add_argument("--min-samples", type=int, metavar="N", help="of HDBSCAN (default: 3)")
-    group = parser.add_argument_group("rcs")
-    group.add_argument("--weights", choices=["uniform", "frequency", "probability"])
-    group.add_argument("--center", choices=["mean", "medoid", "median"])
-    group.add_argument("--trim", type=float, metavar="SIGMAS", help="leave outliers out of the centre")
-    group.add_argument(
-        "--per-cluster", action="store_const", const=True, help="choose among clusters' centres"
-    )
-    group.add_argument("--abstain-above", type=float, metavar="X", help="choose none above this uncertainty")
-    group = parser.add_argument_group("jc, judge and knockout")
-    judges = group.add_mutually_exclusive_group()
-    judges.add_argument("--judge", dest="model", metavar="MODEL", help="a latent judge")
-    judges.add_argument("--chat-judge", metavar="MODEL", help="a chat model or an OpenAI-compatible URL")
-    group.add_argument("--chat-name", metavar="NAME", help="the model to ask such an endpoint for")
-    group.add_argument("--all-pairs", action="store_const", const=True, help="judge: compare all with all")
-    group.add_argument("--mu", type=float, help="jc: the weight of the field (default: 0.5)")
-    group.add_argument("--kappa", type=int, metavar="N", help="jc: the answers compared (default: 4)")
-    group.add_argument("--representatives", type=int, metavar="N", help="jc: traces of each (default: 1)")
-    group = parser.add_argument_group("jc, majority and best-of-n")
-    group.add_argument(
-        "--field", choices=["uniform", "logprobs", "rating", "self-certainty"], help="a vote's weight"
-    )
-    group.add_argument("--rater", metavar="MODEL", help="the chat model for rating or self-certainty")
-    add_judge_arguments(parser)
+    add_row_arguments(parser)
+    add_method_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from tqdm import tqdm
+    _Selecting(args).run()
 
-    from latentgrm.consensus import Group
-    from latentgrm.data.files import read_rows
 
-    def parse(fields: dict[str, Any]) -> Group:
+class _Selecting(RowJob["Group"]):
+    done, window = "scored", 256
+    output_fields = ("index", "scores", "selected", "details")
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        super().__init__(args)
+        method_options(args)
+        self.scored = self.unchosen = 0
+
+    def parse(self, fields: Result) -> "Group":
+        from latentgrm.consensus import Group
+
+        args = self.args
         group = Group.from_row(fields, args.rubric)
         if (args.model or args.chat_judge or args.rater) and not group.prompt.strip():
             raise InputError(
@@ -89,123 +45,50 @@ def run(args: argparse.Namespace) -> None:
             )
         return group
 
-    rows = read_rows(args.file, args.columns, args.split, args.revision)
-    rows = chain([next(rows)], rows)  # An unreadable file is reported before anything slow is loaded.
-    faults, total, unchosen = Faults(), 0, 0
-    with open_output(args.output, args.file) as write, tqdm(unit="row", disable=None) as progress:
-        method = _method(args)
-        parsed = ((row, row.parse(parse)) for row in rows)
-        while batch := _next_batch(parsed):
-            outcomes = iter(_select(method, [group for _, group in batch if isinstance(group, Group)]))
-            for row, group in batch:
-                outcome = next(outcomes) if isinstance(group, Group) else group
-                if isinstance(outcome, InputError):
-                    faults.add(row.location, outcome)
-                    result: dict[str, Any] = {"error": str(outcome)}
-                else:
-                    assert isinstance(group, Group)
-                    unchosen += outcome.index is None
-                    selected = None if outcome.index is None else group.candidates[outcome.index]
-                    result = {"index": outcome.index, "scores": outcome.scores, "selected": selected}
-                    result["details"] = outcome.details
-                write(_passed_through(row.fields) | result)
-            total += len(batch)
-            progress.update(len(batch))
-    if unchosen:
-        print(
-            f"No choice in {unchosen:,} of {total:,} rows: no answer was found, or rcs abstained.",
-            file=sys.stderr,
+    def extras(self, fields: Result) -> Result:
+        return self.renamed(
+            {name: value for name, value in fields.items() if name not in ("candidates", "logprobs")}
         )
-    faults.raise_if_any(total, "Their output lines hold an `error`; every other row is scored.")
 
+    def identify(self) -> dict[str, str]:
+        return {"another method or other options": method_digest(self.args)}
 
-def _next_batch(rows: Iterator[_Parsed]) -> list[_Parsed]:
-    batch, candidates = [], 0
-    for row, group in islice(rows, _ROWS_AT_ONCE):
-        batch.append((row, group))
-        candidates += 0 if isinstance(group, InputError) else len(group.candidates)
-        if candidates >= _CANDIDATES_AT_ONCE:
-            break
-    return batch
+    def load(self) -> None:
+        self.method = open_method(self.args)
 
+    def check(self, task: "Group") -> None:
+        """A method refuses a row only as it scores it."""
 
-def _select(method: "Method", groups: Sequence["Group"]) -> list["Selection | InputError"]:
-    """Halving finds the rows that the method refuses."""
-    from latentgrm.consensus import Group
+    def size(self, task: "Group") -> int:
+        return max(1, len(task.candidates) // _CANDIDATES_OF_A_ROW)
 
-    try:
-        return list(method.select_many(groups))
-    except InputError as error:
-        method.select_many([Group(["-", "+"], "-", "-", [0, 0])])  # If this fails too, no row is at fault.
-        half = len(groups) // 2
-        return _select(method, groups[:half]) + _select(method, groups[half:]) if half else [error]
+    def answer(self, tasks: list["Group"]) -> list[Result | InputError]:
+        """Halving finds the rows that the method refuses."""
+        from latentgrm.consensus import Group
 
+        try:
+            selections = self.method.select_many(tasks)
+        except InputError as error:
+            self.method.select_many(
+                [Group(["-", "+"], "-", "-", [0, 0])]
+            )  # If this fails too, no row is at fault.
+            half = len(tasks) // 2
+            return self.answer(tasks[:half]) + self.answer(tasks[half:]) if half else [error]
+        return [
+            {
+                "index": made.index,
+                "scores": made.scores,
+                "selected": None if made.index is None else group.candidates[made.index],
+                "details": made.details,
+            }
+            for group, made in zip(tasks, selections, strict=True)
+        ]
 
-def _passed_through(fields: dict[str, Any]) -> dict[str, Any]:
-    kept = {}
-    for name, value in fields.items():
-        if name not in ("candidates", "logprobs"):
-            while name in ("index", "scores", "selected", "details", "error") or name in kept:
-                name = f"input_{name}"
-            kept[name] = value
-    return kept
+    def count(self, task: "Group", result: Mapping[str, Any], location: str) -> None:
+        self.scored += 1
+        self.unchosen += result["index"] is None
 
-
-def _method(args: argparse.Namespace) -> "Method":
-    from latentgrm import consensus
-
-    options = {
-        name: value for name in chain(*_OPTIONS.values()) if (value := getattr(args, name)) is not None
-    }
-    if stray := [name for name in options if name not in _OPTIONS[args.method]]:
-        flag = _FLAGS.get(stray[0], stray[0].replace("_", "-"))
-        raise InputError(f"--{flag} does not apply to --method {args.method}")
-    for name in ("encoder", "pooling", "field", "rater", *_COMPARING):
-        options.pop(name, None)
-    if "encoder" in _OPTIONS[args.method]:
-        names = {"model": args.encoder} if args.encoder else {}
-        options["encoder"] = consensus.Encoder(**names, pooling=args.pooling, device=args.device)
-    if "field" in _OPTIONS[args.method]:
-        options["field"] = _field(args)
-    if "model" in _OPTIONS[args.method]:
-        if not (args.model or args.chat_judge):
-            raise InputError(f"--method {args.method} needs --judge or --chat-judge")
-        options["judge"] = load_judge(args) if args.model else _chat_judge(args.chat_judge, args)
-    if args.method == "judge":
-        from latentgrm.rewards.judge_ranking import JudgeRanking
-
-        return JudgeRanking(**options)
-    classes: dict[str, Any] = {
-        "semantic-voting": consensus.SemanticVoting,
-        "rcs": consensus.RadialConsensus,
-        "jc": consensus.JointConsistency,
-        "majority": consensus.Majority,
-        "best-of-n": consensus.BestOfN,
-        "knockout": consensus.Knockout,
-    }
-    return classes[args.method](**options)
-
-
-def _field(args: argparse.Namespace) -> Any:
-    from latentgrm.generation import SelfCertainty
-
-    field = args.field or (
-        "rating" if args.rater else "logprobs" if args.method == "best-of-n" else "uniform"
-    )
-    if (field in ("rating", "self-certainty")) != bool(args.rater):
-        raise InputError("--rater goes with --field rating or self-certainty, which need it")
-    if field == "self-certainty":
-        return SelfCertainty(args.rater, **_chat_options(args.rater, args))
-    return _chat_judge(args.rater, args) if field == "rating" else field
-
-
-def _chat_judge(model: str, args: argparse.Namespace) -> Any:
-    from latentgrm.generation import ChatJudge
-
-    return ChatJudge(model, **_chat_options(model, args))
-
-
-def _chat_options(model: str, args: argparse.Namespace) -> dict[str, Any]:
-    if "://" in model:
-        return {"name": args.chat_name}
-    return {} if args.model else {"backend": args.backend, **backend_options(args)}
+    def finish(self) -> None:
+        if self.unchosen:
+            rows = f"{self.unchosen:,} of {self.scored:,} rows"
+            print(f"No choice in {rows}: no answer was found, or rcs abstained.", file=sys.stderr)

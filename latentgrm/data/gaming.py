@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from latentgrm.data.records import Record
-from latentgrm.latent import draw_key
+from latentgrm.protocol import draw_key
 
 TRICKS: Mapping[str, Sequence[str]] = {
     "padding": (

@@ -15,10 +15,7 @@ from latentgrm.data.conversation import (
     render_turns,
     response_text,
 )
-from latentgrm.data.labels import Label as Label
-from latentgrm.data.labels import TieError as TieError
-from latentgrm.data.labels import parse_label
-from latentgrm.data.labels import split_verdict as split_verdict
+from latentgrm.data.labels import Label, TieError, parse_label, split_verdict
 from latentgrm.protocol import InputError, Pair, Side
 
 COLUMNS = (
@@ -100,9 +97,14 @@ def extra_fields(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def passed_through(row: Mapping[str, Any], taken: Container[str]) -> dict[str, Any]:
-    """The user's own columns. One whose name is `taken` by the output gets the prefix `input_`."""
+    """The user's own columns, for an output whose own fields are `taken`."""
+    return without_clashes(extra_fields(row), taken)
+
+
+def without_clashes(fields: Mapping[str, Any], taken: Container[str]) -> dict[str, Any]:
+    """A field whose name is `taken` gets the prefix `input_`."""
     kept: dict[str, Any] = {}
-    for name, value in extra_fields(row).items():
+    for name, value in fields.items():
         while name in taken or name in kept:
             name = f"input_{name}"
         kept[name] = value

@@ -7,7 +7,6 @@ import re
 from dataclasses import dataclass
 from typing import Literal, cast
 
-from latentgrm.data.conclusion import concluded_winner as concluded_winner
 from latentgrm.data.trace import header_length, parse_trace, split_lines
 from latentgrm.protocol import Side
 

@@ -5,14 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from latentgrm.data.conclusion import concluded_winner
 from latentgrm.data.records import Record
-from latentgrm.data.states import Criterion, State, concluded_winner, read_criteria
+from latentgrm.data.states import Criterion, State, read_criteria
 from latentgrm.evaluation.overlap import rouge_l
 from latentgrm.interpretation.interpreter import Interpreter
 from latentgrm.interpretation.readout import local_source, prompt_of
 from latentgrm.judging.judge import LatentJudge
 from latentgrm.judging.plan import Prompt, RolloutRequest, single_round
-from latentgrm.latent import Trajectory, draw_key
+from latentgrm.latent import Trajectory
+from latentgrm.protocol import draw_key
 
 Similarity = Callable[[Sequence[str], Sequence[str]], list[float]]
 Key = tuple[str, int, str | None]

@@ -54,6 +54,11 @@ def judge_identity(model: str, revision: str | None = None) -> str:
     return f"{_digest(folder, _WEIGHTS)}-{_digest(folder, _TOKENIZER)}"
 
 
+def name_or_identity(model: str | None) -> str | None:
+    """A folder is known by its files. A hub model is not downloaded for this, as it may never be needed."""
+    return judge_identity(model) if model and Path(model, "config.json").is_file() else model
+
+
 def difference(identity: str, other: str) -> str | None:
     """`tokenizer` or `judge`, whichever sets two identities apart."""
     if identity.partition("-")[2] != other.partition("-")[2]:

@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from latentgrm.judging.voting import judged_text
-from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict
+from latentgrm.protocol import InputError, JudgeOptions, Pair, Verdict, draw_key
 
 _RIDGE = 0.01
 """Keeps the strength of a response that wins or loses every comparison finite."""
@@ -31,8 +31,6 @@ class Tournament:
         options: JudgeOptions,
         all_pairs: bool = False,
     ) -> None:
-        from latentgrm.latent import draw_key  # It loads torch, which comparing on a server does without.
-
         if isinstance(responses, str) or not all(isinstance(response, str) for response in responses):
             raise InputError("responses must be a list of texts")
         self._answers = [judged_text(Pair("", response, ""), options).response_a for response in responses]

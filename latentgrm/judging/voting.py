@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING
 from latentgrm.data.prompt import OverlongError, PromptEncoder, answer_of
 from latentgrm.data.truncation import shorten
 from latentgrm.judging.plan import Plan, Prompt, Rollout, RolloutRequest
-from latentgrm.protocol import Calibration, InputError, JudgeOptions, JudgeSettings, Pair, Thought, Verdict
+from latentgrm.protocol import (
+    Calibration,
+    InputError,
+    JudgeOptions,
+    JudgeSettings,
+    Pair,
+    Thought,
+    Verdict,
+    draw_key,
+)
 
 if TYPE_CHECKING:  # A server's client imports this module, and needs no torch.
     from latentgrm.latent import Trajectory
@@ -187,8 +196,6 @@ class _Ballot:
         self.rollouts = list(rollouts.values())
 
     def _noisy(self, votes: range) -> list[RolloutRequest]:
-        from latentgrm.latent import draw_key
-
         prompt_keys = [draw_key(self.options.seed, prompt) for prompt in self.prompts]
         return [
             RolloutRequest(

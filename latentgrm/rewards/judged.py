@@ -68,10 +68,14 @@ class _JudgedReward(GroupReward):
 
     def _with_rubrics(self, groups: Sequence[Group], spread: Spread) -> list[Group]:
         """A row's own rubric comes first."""
+        bare = [group.prompt for group in groups if not group.rubric]
+        if self._rubric is None and isinstance(self._judge, TrainingJudge):
+            own = once_each(self._judge.write_rubrics, bare, spread)
+            return [replace(group, rubric=group.rubric or own[group.prompt]) for group in groups]
         if not callable(self._rubric):
             return [replace(group, rubric=group.rubric or self._rubric) for group in groups]
         # Known prompts are spread too: all ranks must ask alike, even if their caches differ.
-        rubrics = once_each(self._write, (group.prompt for group in groups if not group.rubric), spread)
+        rubrics = once_each(self._write, bare, spread)
         self.written_rubrics |= rubrics
         return [replace(group, rubric=group.rubric or rubrics[group.prompt]) for group in groups]
 

@@ -53,11 +53,19 @@ class TrainingJudge:
             return False
         return True
 
+    def write_rubrics(self, prompts: Sequence[str]) -> list[str | None]:
+        """As `compare` would get them. None for a judge that reads none."""
+        bare = [Pair(prompt, "-", "-") for prompt in prompts]
+        return [pair.rubric for pair in self._open().with_rubrics(bare, truncate=True)]
+
     def _source(self) -> VerdictSource:
+        return self._open().source
+
+    def _open(self) -> LatentJudge:
         if self._backend_options.get("backend") == "vllm" and rank_and_count()[1] > 1:
             raise InputError(
                 "every rank would start a vLLM engine on the first GPU. "
                 "Run `latentgrm serve` on a GPU of its own, and give the reward its URL"
             )
         self._opened = self._opened or LatentJudge.from_pretrained(str(self._given), **self._backend_options)
-        return self._opened.source
+        return self._opened

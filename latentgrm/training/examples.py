@@ -16,8 +16,8 @@ from latentgrm.chunking import Chunker
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.data.records import Record
 from latentgrm.judging.voting import judged_text
-from latentgrm.latent import Trajectory, draw_key
-from latentgrm.protocol import InputError, JudgeOptions, JudgeSettings
+from latentgrm.latent import Trajectory
+from latentgrm.protocol import InputError, JudgeOptions, JudgeSettings, draw_key
 
 _FEATURES = Features(
     key=Value("int64"),

@@ -16,8 +16,8 @@ from torch import Tensor
 from latentgrm.interpretation.interpreter import interpreter_settings, mark_as_interpreter
 from latentgrm.judging.identity import judge_identity
 from latentgrm.judging.loading import read_settings
-from latentgrm.latent import draw_key, mix
-from latentgrm.protocol import InputError
+from latentgrm.latent import mix
+from latentgrm.protocol import InputError, draw_key
 from latentgrm.training.base_trainer import LatentConfig
 from latentgrm.training.decoder_trainer import DecoderTrainer, noisy_weights
 from latentgrm.training.examples import Example

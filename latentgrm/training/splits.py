@@ -13,9 +13,10 @@ from latentgrm.chunking import Chunker
 from latentgrm.consensus import Majority, RadialConsensus, SemanticVoting
 from latentgrm.data.files import read_records, read_rows
 from latentgrm.data.gaming import maybe_gamed
+from latentgrm.data.labels import TieError
 from latentgrm.data.markers import fit_settings
 from latentgrm.data.prompt import PromptEncoder
-from latentgrm.data.records import Record, TieError, parse_record
+from latentgrm.data.records import Record, parse_record
 from latentgrm.data.split import instruction_hash, split_by_instruction
 from latentgrm.data.swap import swap_record
 from latentgrm.data.task import generate_records
@@ -53,7 +54,8 @@ class Splits:
         usual = max(
             self.rubric_sources, key=self.rubric_sources.__getitem__, default=JudgeSettings.rubric_source
         )
-        return fit_settings(tokenizer, **judge.model_dump() | {"rubric_source": judge.rubric_source or usual})
+        options: dict[str, Any] = judge.model_dump() | {"rubric_source": judge.rubric_source or usual}
+        return fit_settings(tokenizer, **options)
 
     def texts(self, judge: JudgeRecipe) -> list[str]:
         """What a new tokenizer learns from."""

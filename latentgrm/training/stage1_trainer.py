@@ -15,8 +15,8 @@ from transformers import set_seed
 from latentgrm.chunking import Chunker
 from latentgrm.data.prompt import PromptEncoder
 from latentgrm.data.records import Record, parse_record
-from latentgrm.latent import Trajectory, draw_key
-from latentgrm.protocol import InputError, JudgeSettings
+from latentgrm.latent import Trajectory
+from latentgrm.protocol import InputError, JudgeSettings, draw_key
 from latentgrm.training.autoencoder import TraceAutoencoder
 from latentgrm.training.base_trainer import LatentConfig, LatentTrainer, open_backbone
 from latentgrm.training.examples import Example, build_dataset, with_latents, with_traces

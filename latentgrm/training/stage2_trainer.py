@@ -14,7 +14,8 @@ from torch import Tensor
 from latentgrm.judging.plan import RolloutRequest, single_round
 from latentgrm.judging.transformers_backend import TransformersBackend
 from latentgrm.judging.voting import pooled_verdict
-from latentgrm.latent import draw_key, mix
+from latentgrm.latent import mix
+from latentgrm.protocol import draw_key
 from latentgrm.training.base_trainer import LatentConfig
 from latentgrm.training.decoder_trainer import DecoderTrainer, noisy_weights
 from latentgrm.training.examples import Example, answer_ids

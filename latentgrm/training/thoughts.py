@@ -11,7 +11,8 @@ from datasets import Dataset, concatenate_datasets
 from latentgrm.judging.loading import read_settings
 from latentgrm.judging.plan import RolloutRequest, single_round
 from latentgrm.judging.transformers_backend import TransformersBackend
-from latentgrm.latent import Trajectory, draw_key
+from latentgrm.latent import Trajectory
+from latentgrm.protocol import draw_key
 from latentgrm.training.examples import Example, batches, with_latents
 from latentgrm.training.processes import own_share
 

@@ -8,8 +8,7 @@ import numpy as np
 from datasets import Dataset
 
 from latentgrm.data.prompt import PromptEncoder
-from latentgrm.latent import draw_key
-from latentgrm.protocol import InputError
+from latentgrm.protocol import InputError, draw_key
 from latentgrm.rewards import GroupReward
 from latentgrm.training.examples import Example, batches
 

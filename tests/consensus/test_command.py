@@ -30,7 +30,7 @@ def test_majority_keeps_order_and_columns_and_names_bad_rows(select):
     assert status == 2 and "row 2: candidates must be a list" in err and "error" in bad
     assert (first["id"], first["input_index"], first["index"], first["selected"]) == ("007", 5, 1, "8")
     assert first["scores"] == pytest.approx([1 / 3, 2 / 3, 2 / 3, 0])
-    assert blank["index"] is None and "No choice in 1 of 3" in err
+    assert blank["index"] is None and "No choice in 1 of 2" in err
 
 
 def test_a_table_holds_its_lists_as_json_or_python_but_not_as_numpy_prints_them(select):
@@ -92,3 +92,18 @@ def test_large_groups_come_in_smaller_batches_with_the_same_results(select, monk
     assert status == 0 and sizes == [4, 2]
     whole = select_many(Majority(), list(map(Group.from_row, rows)))
     assert [result["scores"] for result in results] == [selection.scores for selection in whole]
+
+
+def test_a_stopped_run_resumes_but_not_under_other_options(select, tmp_path, monkeypatch):
+    rows, out = [{"candidates": [row, row, "x"]} for row in "abc"], tmp_path / "out.jsonl"
+    assert select(rows, "--method", "majority", "-o", out)[0] == 0
+    whole = out.read_text()
+    out.write_text(whole.splitlines(keepends=True)[0])
+    seen, select_many = [], Majority.select_many
+    monkeypatch.setattr(
+        Majority, "select_many", lambda self, groups: seen.extend(groups) or select_many(self, groups)
+    )
+    assert select(rows, "--method", "majority", "-o", out)[0] == 0
+    assert (len(seen), out.read_text()) == (2, whole)
+    status, _, error = select(rows, "--method", "majority", "--extract", "boxed", "-o", out)
+    assert (status, out.read_text()) == (2, whole) and "other options" in error

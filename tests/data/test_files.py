@@ -9,7 +9,8 @@ import pytest
 
 from latentgrm.data import text_formats
 from latentgrm.data.files import read_records, read_rows
-from latentgrm.data.records import Record, TieError
+from latentgrm.data.labels import TieError
+from latentgrm.data.records import Record
 from latentgrm.protocol import InputError, Pair
 
 HEADER = ["instruction", "response_a", "response_b", "winner"]

@@ -3,7 +3,8 @@ import random
 import pytest
 
 from latentgrm.data.conversation import instruction_text, split_turns
-from latentgrm.data.records import Record, TieError, parse_labelled, parse_pair, parse_record, split_verdict
+from latentgrm.data.labels import TieError, split_verdict
+from latentgrm.data.records import Record, parse_labelled, parse_pair, parse_record
 from latentgrm.data.split import split_by_instruction
 from latentgrm.protocol import InputError, Pair
 

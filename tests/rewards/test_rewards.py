@@ -8,6 +8,7 @@ import pytest
 from latentgrm import LatentJudge
 from latentgrm.protocol import InputError, Verdict
 from latentgrm.rewards import JointConsistencyReward, JudgeReward, RadialConsensusReward, SemanticVotingReward
+from tests.chat_server import chat_server
 from tests.consensus.fakes import angles, letters, longer
 from tests.judging.scripted import larger_number, scripted_judge
 from tests.tiny import task_tokenizer
@@ -56,6 +57,18 @@ def test_rewards_survive_a_pickle_after_use(random_judge):
         saved = pickle.dumps(reward.bind(lambda: "a trainer"))
         assert len(saved) < 5000
         assert pickle.loads(saved).score_groups(["Pick."], [["red", "blue", "tiny red"]]) == scores
+
+
+def test_a_judge_that_is_given_no_rubric_gets_one_from_its_rubric_model(random_judge):
+    with chat_server(lambda _: "1. The color must be red.") as writer:
+        options = {"votes": 1, "max_steps": 2}
+        own = JudgeReward(random_judge, group_size=2, judge_options=options | {"rubric_model": writer.url})
+        given = JudgeReward(
+            random_judge, group_size=2, judge_options=options, rubric="1. The color must be red."
+        )
+        batch = {"prompts": ["Suggest a lamp."] * 2, "completions": ["It is red.", "It is blue."]}
+        assert own(**batch) == own(**batch) == given(**batch)
+    assert len(writer.requests) == 1
 
 
 def test_a_rubric_comes_from_its_column_or_is_written_once():
