@@ -2,57 +2,39 @@
 
 import csv
 import json
-import re
 import runpy
-import shlex
 from pathlib import Path
 
 from latentgrm.cli import main
+from latentgrm.data.conclusion import concluded_winner
 from latentgrm.data.files import read_records
-from latentgrm.data.states import concluded_winner
 from latentgrm.judging.loading import read_settings
 from tests.annotation.teacher import preferences, teach
-from tests.training.helpers import plain_chat_model
-
-ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "own-data.md").read_text()
-
-
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+from tests.manual.pages import OWN_DATA, ROOT, blocks
+from tests.manual.reader import open_reader
 
 
 def read(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def test_the_page_leads_from_a_csv_to_verdicts(teacher, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    pairs, new = blocks("csv")
-    with Path("pairs.csv").open("w", newline="") as file:
-        file.write(pairs)
-        csv.DictWriter(file, pairs.split()[0].split(",")).writerows(preferences(3))
-    Path("new.csv").write_text(new)
-    for part in plain_chat_model():
-        part.save_pretrained("backbone")
+def test_the_page_leads_from_a_csv_to_verdicts(tmp_path_factory):
+    pairs, *steps = blocks(OWN_DATA)
+    with open_reader(tmp_path_factory) as reader:
+        reader.follow(pairs)
+        with Path("pairs.csv").open("a", newline="") as file:
+            csv.DictWriter(file, pairs.text.split()[0].split(",")).writerows(preferences(3))
+        for block in steps:
+            reader.follow(block)
 
-    script = "".join(blocks("bash")).replace("\\\n", "")
-    script = script.replace("http://127.0.0.1:8000", teacher.url).replace("Qwen/Qwen3-8B", "backbone")
-    assignment, *commands = script.splitlines()
-    name, _, address = shlex.split(assignment)[0].partition("=")
-    commands = [shlex.split(command.replace(f"${name}", address)) for command in commands]
-    assert [command[:2] for command in commands] == [
-        ["latentgrm", step] for step in ("annotate", "train", "evaluate", "judge")
-    ]
-    for command in commands:
-        assert main(command[1:]) == 0, command
-
-    assert read("runs/mine/data/left_out.jsonl") == []
-    assert read_settings("runs/mine/judge").rubric_source == read("records.jsonl")[0]["rubric_source"]
-    assert "accuracy" in Path("scores.json").read_text()
-    for verdict, row in zip(read("verdicts.jsonl"), csv.DictReader(new.splitlines()), strict=True):
-        assert (verdict["id"], verdict["rubric"]) == (row["id"], teach(f"Write a rubric {row['prompt']}"))
-        assert verdict["winner"] == "BA"[verdict["p_a"] > 0.5]
+        assert read("runs/mine/data/left_out.jsonl") == []
+        assert read_settings("runs/mine/judge").rubric_source == reader.variables["TEACHER"]
+        assert "accuracy" in Path("scores.json").read_text()
+        new = csv.DictReader(Path("new.csv").read_text().splitlines())
+        for verdict, row in zip(read("verdicts.jsonl"), new, strict=True):
+            assert (verdict["id"], verdict["rubric"]) == (row["id"], teach(f"Write a rubric {row['prompt']}"))
+            assert verdict["winner"] == "BA"[verdict["p_a"] > 0.5]
+        assert len(reader.names["results"].train) == len(read("records.jsonl")) > 0
 
 
 def test_llmbar_trains_a_judge_through_every_stage(public_data, tmp_path, monkeypatch, capsys):

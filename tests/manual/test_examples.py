@@ -1,0 +1,56 @@
+"""Every example in the manual, taken from its page."""
+
+import pytest
+
+from tests.manual.not_run import NOT_RUN, entry_for
+from tests.manual.pages import OWN_DATA, PAGES, SHELLS, blocks
+from tests.manual.reader import open_reader
+
+
+@pytest.fixture
+def reader(tmp_path_factory):
+    with open_reader(tmp_path_factory) as reader:
+        yield reader
+
+
+# tests/annotation/test_own_data.py follows that page, and checks more of its results.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != OWN_DATA and blocks(page)], ids=lambda page: page.stem
+)
+def test_a_page_can_be_followed(reader, page):
+    for block in blocks(page):
+        reader.follow(block)
+
+
+def test_every_entry_of_not_run_is_needed():
+    lines = []
+    for block in (block for page in PAGES for block in blocks(page)):
+        if block.language in (*SHELLS, "python"):
+            lines += "".join(script for script, _ in block.steps).replace("\\\n", "").splitlines()
+    assert NOT_RUN.keys() - set(map(entry_for, lines)) == set()
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "cause"),
+    [
+        ("bash", "latentgrm judge runs/demo/judge pairs.jsonl --vote 1", "exited with 2"),
+        ("bash", "latentgrm judge runs/demo/judge absent.jsonl | head -1 || true", "exited with 2"),
+        ("bash", "cat absent.jsonl | head -1\necho Done", "shell exited with 1"),
+        ("bash", "latentgrm sample-data --count $UNSET", "shell exited"),
+        ("bash", "latentgrn sample-data", "run this program"),
+        ("bash", "accelerate launch -m latentgrm train demo --stage2.learning_rat 1", "exited with 2"),
+        ("bash", "python benchmarks/gaming.py runs/demo/judge --quickly", "^2\n"),
+        ("bash", "make demos", "non-zero exit status"),
+        ("console", "$ pip install '.[vlm]'", "extras"),
+        ("python", "print(records)", "not defined"),
+        ("python", "path = 'scores.jsonl'", "was not written"),
+        ("yaml", "stage2: {learning_rat: 1}", "did you mean 'learning_rate'"),
+        ("pyhton", "print()", "give the block a language"),
+    ],
+)
+def test_a_broken_example_fails(reader, tmp_path, language, text, cause):
+    (page := tmp_path / "page.md").write_text(f"# Page\n\n```{language}\n{text}\n```\n")
+    (block,) = blocks(page)
+    with pytest.raises((Exception, SystemExit), match=cause) as failure:
+        reader.follow(block)
+    assert failure.value.__notes__[-1].endswith("page.md:3")
