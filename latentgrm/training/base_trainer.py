@@ -152,11 +152,13 @@ class LatentTrainer(ClusterTrainer, SFTTrainer):
         was_training = self.model.training
         self.model.eval()
         results: list[T] = []
+        half = torch.float16 if self.args.mixed_precision == "fp16" else torch.bfloat16
         quiet = self.args.disable_tqdm or not self.is_world_process_zero()
         with (
             nullcontext() if in_step else self.whole_model(),
             torch.no_grad(),
-            self.accelerator.autocast(),
+            # Not accelerate's, which fails once the next stage's config has reset its state.
+            torch.autocast(self.args.device.type, half, self.accelerator.native_amp, not self.sharded),
             tqdm(total=len(share), disable=quiet, leave=False, delay=5) as progress,
         ):
             for examples in batches(dataset.select(share), size) if share else ():

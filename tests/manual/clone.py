@@ -119,8 +119,8 @@ def supply_names(introduced):
         return {}
     stage1 = Stage1Trainer("Qwen/Qwen3-4B", Stage1Config("out/encoder"), Dataset.from_list(records(4)))
     stage1.train()
-    targets = stage1.export_targets()
-    stage2 = Stage2Trainer(deepcopy(stage1.model), Stage2Config("out/stage2"), targets)
+    # The config comes first, as readers write it, and that resets accelerate's state under `stage1`.
+    stage2 = Stage2Trainer(deepcopy(stage1.model), Stage2Config("out/stage2"), stage1.export_targets())
     stage2.train()
     stage2.save_judge("out/judge")
     return {"stage1": stage1, "judge": "out/judge"}
