@@ -63,12 +63,14 @@ class SavedVerdict:
         saved = row[COLUMN]
         if saved["format"] != TRAJECTORY_FORMAT:
             raise InputError(
-                f"trajectory format {saved['format']}, and this LatentGRM reads format {TRAJECTORY_FORMAT}. "
+                f"trajectory format {saved['format']!r}, and this LatentGRM reads format {TRAJECTORY_FORMAT}. "
                 "Upgrade LatentGRM"
             )
         try:
             thoughts = tuple(map(_unpacked, saved["thoughts"]))
             verdict = replace(Verdict.from_dict({**row, "thoughts": None}), thoughts=thoughts)
+            if not 0 <= verdict.p_a <= 1:
+                raise ValueError("p_a is no probability")
             pair = Pair(**saved["pair"])
             if not all(
                 isinstance(text, str) for text in asdict(replace(pair, rubric=pair.rubric or "")).values()

@@ -57,6 +57,13 @@ def test_a_damaged_or_newer_file_is_refused_by_row(judge, tmp_path, damage, mess
         load_trajectories(tmp_path / "saved.jsonl")
 
 
+@pytest.mark.parametrize("p_a", [None, "0.5", 2])
+def test_a_verdict_without_a_probability_is_refused(judge, p_a):
+    row = SavedVerdict.of("-", PAIR, judge.compare_many(ROWS[:1])[0], judge.options).to_row()
+    with pytest.raises(InputError, match="damaged"):
+        SavedVerdict.from_row(row | {"p_a": p_a})
+
+
 def test_a_judge_is_known_by_its_content(judge, random_judge, tmp_path):
     saved = SavedVerdict.of(judge.source.identity, PAIR, judge.compare_many(ROWS[:1])[0], judge.options)
     moved = shutil.copytree(random_judge, tmp_path / "moved")
