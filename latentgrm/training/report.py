@@ -65,7 +65,7 @@ def print_report(report: dict[str, Any]) -> None:
             f"{row['steps_per_pair']:.1f}",
             "" if label == _CONTROL else f"{row['pairs_per_second']:,.2f}".removesuffix(".00"),
         )
-    console = Console(stderr=True, width=100)
+    console = Console(stderr=True, width=110)
     console.print(table)
     if "fidelity" in report:
         console.print(_fidelity_table(report["fidelity"]))
