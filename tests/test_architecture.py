@@ -1,6 +1,7 @@
 import ast
 import re
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
@@ -37,3 +38,12 @@ def test_a_package_imports_only_from_those_above_it(package):
 
 def test_every_module_is_in_a_listed_package():
     assert not [path for path in SOURCES if not package_of(".".join(path.with_suffix("").parts))]
+
+
+def test_scripts_name_only_what_exists():
+    """Benchmarks and recipes take too long to run here, so a moved name would break them unseen."""
+    scripts = [path for folder in ("benchmarks", "recipes") for path in (ROOT / folder).rglob("*.py")]
+    names = {name for path in scripts for name in imported_by(path) if name.startswith("latentgrm.")}
+    assert len(names) > 20
+    for name in names:
+        resolve_name(name)
