@@ -316,7 +316,9 @@ for suffix in (".jsonl", ".json", ".csv", ".parquet"):
     call("data", f"read_records, {suffix}", partial(_read, suffix=suffix), rows=4000, words=400_000)
 call("data", "split_rubric", _parser("data.rubric.split_rubric", "rubric"), rows=4000, criteria=40_000)
 call("data", "read_criteria", _parser("data.states.read_criteria", "judge"), rows=1000, words=200_000)
-call("data", "concluded_winner", _parser("data.conclusion.concluded_winner", "judge"), rows=1000, words=200_000)
+call(
+    "data", "concluded_winner", _parser("data.conclusion.concluded_winner", "judge"), rows=1000, words=200_000
+)
 
 
 def _chunk(i):

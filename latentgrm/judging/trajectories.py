@@ -63,8 +63,8 @@ class SavedVerdict:
         saved = row[COLUMN]
         if saved["format"] != TRAJECTORY_FORMAT:
             raise InputError(
-                f"trajectory format {saved['format']!r}, and this LatentGRM reads format {TRAJECTORY_FORMAT}. "
-                "Upgrade LatentGRM"
+                f"trajectory format {saved['format']!r}, and this LatentGRM reads format "
+                f"{TRAJECTORY_FORMAT}. Upgrade LatentGRM"
             )
         try:
             thoughts = tuple(map(_unpacked, saved["thoughts"]))

@@ -89,7 +89,10 @@ def test_what_the_grid_cannot_hold_is_still_on_the_page(page):
     [
         ({}, None),
         ({"text": "Both have merits."}, None),
-        ({"text": TEXT.replace("A is better", "B is better")}, "contradicts the verdict. It names Response B"),
+        (
+            {"text": TEXT.replace("A is better", "B is better")},
+            "contradicts the verdict. It names Response B",
+        ),
         ({"cut_off": True}, "was cut off"),
         ({"verdict": replace(PLAIN.verdict, truncated=True)}, "was shortened"),
         ({"verdict": replace(PLAIN.verdict, cap_hits=2)}, "step cap closed 2 rollouts"),
