@@ -12,6 +12,7 @@ NOT_RUN = {
     r"^hf auth login": "It needs an account on the hub. Its `--help` is run.",
     r"^accelerate launch ": "It needs GPUs. accelerate parses its flags, and the recipe gets a dry run.",
     r"^latentgrm train .*--hub\.": "It pushes to the hub. The recipe gets a dry run.",
+    r"^latentgrm train .*--fidelity\.bertscore": "It downloads RoBERTa. The recipe gets a dry run.",
     r"^latentgrm train recipes/llmbar/": "It needs LLMBar. The recipe gets a dry run.",
     r"^latentgrm serve ": "vLLM is slow to start. It runs until it would become vLLM, whose flags are looked "
     "up. A mock answers the clients.",
