@@ -13,9 +13,10 @@ from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.common import in_new_process, parser_for, peak_resident_bytes, print_table, timed
+from benchmarks.common import parser_for, peak_resident_bytes, print_table, timed
 from latentgrm import cli
 from latentgrm.data.task import generate_records
+from latentgrm.speed.processes import in_new_process
 
 COMMANDS = {
     "chunk rows.jsonl --tokenizer {run}/judge --processes 1": 1000,

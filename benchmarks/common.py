@@ -1,11 +1,9 @@
 """Arguments, clocks, processes and tables. It imports no torch, so that start-up can be timed."""
 
 import argparse
-import multiprocessing
 import resource
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,12 +21,6 @@ def timed(work: Work, clock: Clock = time.process_time) -> tuple[Any, float]:
 
 def peak_resident_bytes() -> int:
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """No import, cache, peak of memory or GPU memory carries over, in either direction."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

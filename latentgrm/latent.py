@@ -6,12 +6,14 @@ Nothing here reads a tensor's value on the host, so a step can be captured in a 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _MASK32 = 0xFFFFFFFF
+_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Trajectory:
     weights: Tensor  # [N, K]
 
     def __len__(self) -> int:
-        return len(self.token_ids)
+        return self.token_ids.shape[0]
 
     def __getitem__(self, steps: slice) -> "Trajectory":
         return Trajectory(self.token_ids[steps], self.weights[steps])
@@ -35,10 +37,34 @@ class Trajectory:
         )
 
 
+def pack_latents(token_ids: Any, weights: Any) -> bytes:
+    """Arrays [N, K] as bytes, of which each step has the same number, so that steps join and cut as bytes."""
+    return np.hstack(
+        [np.asarray(token_ids, np.int32), np.asarray(weights, np.float32).view(np.int32)]
+    ).tobytes()
+
+
+def packed_step_bytes(top_k: int) -> int:
+    return 8 * top_k
+
+
+def unpack_latents(packed: bytes | bytearray, top_k: int) -> Trajectory:
+    steps = np.frombuffer(packed, np.int32).reshape(-1, 2, top_k)
+    token_ids, weights = steps[:, 0].astype(np.int64), steps[:, 1].view(np.float32).copy()
+    return Trajectory(torch.from_numpy(token_ids), torch.from_numpy(weights))
+
+
 class Step(NamedTuple):
     token_ids: Tensor  # [..., K], likeliest first
     weights: Tensor  # [..., K]
     wants_to_stop: Tensor  # [...]
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the device."""
+    if device.type != "cuda" or values.is_cuda:
+        return values.to(device)
+    return values.pin_memory().to(device, non_blocking=True)
 
 
 def _scramble(bits: Tensor) -> Tensor:
@@ -61,8 +87,14 @@ def gumbel_noise(keys: Tensor, steps: Tensor, token_ids: Tensor) -> Tensor:
 
 def top_k_weights(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     """The K likeliest ids and the float32 log-softmax over them alone, both [..., K]."""
-    top_logits, token_ids = logits.topk(top_k, dim=-1)
-    return token_ids, top_logits.float().log_softmax(-1)
+    if logits.shape[-1] % _BLOCK or logits.shape[-1] < 4 * top_k * _BLOCK:
+        top_logits, token_ids = logits.topk(top_k, dim=-1)
+        return token_ids, top_logits.float().log_softmax(-1)
+    # They lie in the K blocks with the highest maxima. Finding those reads the logits once.
+    blocks = logits.detach().unflatten(-1, (-1, _BLOCK)).amax(-1).topk(top_k, sorted=False).indices
+    candidates = (blocks[..., None] * _BLOCK + torch.arange(_BLOCK, device=logits.device)).flatten(-2)
+    top_logits, places = logits.gather(-1, candidates).topk(top_k, dim=-1)
+    return candidates.gather(-1, places), top_logits.float().log_softmax(-1)
 
 
 def perturb(log_weights: Tensor, token_ids: Tensor, keys: Tensor, steps: Tensor, scales: Tensor) -> Tensor:

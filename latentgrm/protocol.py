@@ -10,7 +10,7 @@ from latentgrm.description import ONE_RESPONSE, JudgeDescription, LabelSet, Side
 from latentgrm.errors import InputError, OptionsError
 
 FORMAT_VERSION = 2
-"""Format 2 adds `description` and `grading`. A judge with neither is saved in format 1."""
+"""Format 2 adds `description`, `grading` and `one_order`. A judge with none is saved in format 1."""
 CONFIG_KEY = "latentgrm"
 """The key in a judge's `config.json` that holds its `JudgeSettings`."""
 INTERPRETER_KEY = "latentgrm_interpreter"
@@ -50,6 +50,8 @@ class EarlyExit:
     margin: float
     scale: float = 1.0
     """Multiplies log-odds of such an early read-out, so that `p_a` says how often such verdicts hold."""
+    one_order: bool = False
+    """Whether it reads a pair's first order alone. Such exits come before the others."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,8 @@ class JudgeSettings:
 
     @property
     def format_version(self) -> int:
-        return 2 if any(getattr(self, name) for name in _FORMAT_2) else 1
+        has_one_order = self.calibration and any(each.one_order for each in self.calibration.early_exits)
+        return 2 if has_one_order or any(getattr(self, name) for name in _FORMAT_2) else 1
 
     @property
     def end_id(self) -> int:
@@ -157,7 +160,10 @@ class JudgeSettings:
 
     def to_dict(self) -> dict[str, Any]:
         """Run folders hold digests of it, so a field that format 1 lacks appears only if it is set."""
-        return {name: value for name, value in asdict(self).items() if value or name not in _FORMAT_2}
+        return asdict(
+            self,
+            dict_factory=lambda items: {k: v for k, v in items if v or k not in (*_FORMAT_2, "one_order")},
+        )
 
     def write_to(self, config: Any) -> None:
         """Store the settings in a Transformers config, which `save_pretrained` then writes."""
@@ -233,7 +239,7 @@ class JudgeOptions:
     """How to reach a verdict."""
 
     protocol: Literal["adaptive", "paper"] = "adaptive"
-    """`adaptive` judges both orders and spends by difficulty; `paper` is a noisy majority in one order."""
+    """`adaptive` spends orders, steps and votes by difficulty; `paper` is a noisy majority in one order."""
     votes: int = 5
     """The most rollouts in each order."""
     seed: int = 0

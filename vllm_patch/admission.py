@@ -7,10 +7,12 @@ from collections.abc import Callable
 from copy import copy
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 
+from latentgrm.latent import pack_latents, unpack_latents
 from latentgrm.protocol import JudgeSettings, draw_key
 from vllm_patch.state import RolloutState, filler_id
 
@@ -45,6 +47,7 @@ class LatentArguments(BaseModel):
     latent_noise_scale: Annotated[float, Field(ge=0, le=100)] = 0.0
     latent_noise_key: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     latent_add_marker: _Switch = True
+    latent_quiet: _Switch = False
     latent_prefix_ids: Annotated[list[_Count], Field(fail_fast=True)] = []
     latent_prefix_weights: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(fail_fast=True)] = []
 
@@ -66,7 +69,9 @@ def admit(
     if request.resumable:
         raise VLLMValidationError("A latent request cannot take its prompt as a stream.")
     model = processor.model_config
-    settings = JudgeSettings.from_config(model.hf_config)
+    if not hasattr(processor, "judge_settings"):  # Reading them takes longer than all the rest here.
+        processor.judge_settings = JudgeSettings.from_config(model.hf_config)
+    settings = processor.judge_settings
     tokens = list(request.prompt_token_ids)
     if arguments.latent_add_marker:
         tokens += _missing_suffix(tokens, settings.suffix_ids)
@@ -84,15 +89,16 @@ def admit(
     params.seed = draw_key(params.seed or 0, tuple(tokens)) if key is None else key
     params.extra_args = state.to_args()
     # The scheduler ends the request at its label. No placeholder or end marker may do so sooner.
-    params.max_tokens = most_tokens - len(state.token_ids)
+    given = unpack_latents(state.latents, settings.top_k)
+    params.max_tokens = most_tokens - len(given)
     params.stop, params.stop_token_ids, params.ignore_eos = [], [], True
     params._eos_token_id, params._stop_token_ids_set = None, frozenset()
     params.include_stop_str_in_output = True
     # Given latents are prefilled with the prompt, each in the place of a token.
-    for token_ids, weights in zip(state.token_ids, state.weights, strict=True):
-        heaviest = token_ids[weights.index(max(weights))]
-        tokens.append(filler_id(settings) if heaviest == settings.end_id else heaviest)
-    request.prompt_token_ids = tokens
+    heaviest = given.token_ids.gather(1, given.weights.argmax(1, keepdim=True))[:, 0].tolist()
+    request.prompt_token_ids = tokens + [
+        filler_id(settings) if each == settings.end_id else each for each in heaviest
+    ]
     return request
 
 
@@ -111,6 +117,8 @@ def _read_arguments(params: Any) -> LatentArguments | None:
         raise VLLMValidationError(f"Bad latent arguments. {summary}", parameter="vllm_xargs") from None
     if not arguments.latent:
         return None
+    if arguments.latent_quiet and (params.detokenize or params.logprobs is not None or params.n > 1):
+        raise VLLMValidationError("latent_quiet is for LatentGRM's own requests.", parameter="vllm_xargs")
     for name in _TOKEN_CONTROLS:
         value = getattr(params, name)
         if value is not getattr(_DEFAULTS, name) and not (isinstance(value, list | dict) and not value):
@@ -138,12 +146,6 @@ def _initial_state(
         )
     if max(ids, default=0) >= vocab_size:
         raise VLLMValidationError(f"latent_prefix_ids must be below the vocabulary's size, {vocab_size:,}.")
-    steps = [slice(first, first + top_k) for first in range(0, len(ids), top_k)]
-    return RolloutState(
-        start,
-        arguments.latent_min_steps,
-        max_steps,
-        arguments.latent_noise_scale,
-        [ids[step] for step in steps],
-        [weights[step] for step in steps],
-    )
+    latents = pack_latents(np.reshape(ids, (-1, top_k)), np.reshape(weights, (-1, top_k)))
+    limits = arguments.latent_min_steps, max_steps, arguments.latent_noise_scale
+    return RolloutState(start, *limits, bytearray(latents), bool(arguments.latent_quiet))

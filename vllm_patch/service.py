@@ -109,7 +109,7 @@ class JudgeService:
 
     async def _roll(self, request: RolloutRequest, rank: int | None, call: object) -> Rollout:
         async with self._rollouts.hold(call, 1):
-            prompt, params = to_engine(request, self._settings)
+            prompt, params = to_engine(request)
             stream = self._engine.generate(prompt, params, f"rollout-{uuid4().hex}", data_parallel_rank=rank)
             outputs = [output async for output in stream]
-        return from_engine(request, outputs[-1], self._settings)
+        return from_engine(outputs[-1], self._settings)

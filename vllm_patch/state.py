@@ -23,13 +23,15 @@ class RolloutState:
     min_steps: int
     max_steps: int
     noise_scale: float
-    token_ids: list[list[int]]  # [steps so far][top_k]
-    weights: list[list[float]]  # [steps so far][top_k]
-    closed: bool = False
-    """Whether the end marker has followed those steps."""
+    latents: bytearray
+    """The steps so far, from `pack_latents`."""
+    is_quiet: bool = False
+    """Whether the request has one output, which carries the whole rollout."""
+    ended: bool | None = None
+    """Once the end marker has followed those steps: whether the judge wanted it there."""
 
     def to_args(self) -> dict[str, Any]:
-        return {STATE_KEY: vars(self) | {"token_ids": list(self.token_ids), "weights": list(self.weights)}}
+        return {STATE_KEY: vars(self) | {"latents": bytes(self.latents)}}
 
     @classmethod
     def from_params(cls, params: Any) -> "RolloutState | None":
@@ -37,5 +39,5 @@ class RolloutState:
         if params is None or not params.extra_args or STATE_KEY not in params.extra_args:
             return None
         fields = params.extra_args[STATE_KEY]
-        # The samples of one request share their parameters, and must not share these lists.
-        return cls(**fields | {"token_ids": list(fields["token_ids"]), "weights": list(fields["weights"])})
+        # The samples of one request share their parameters, and must not share their latents.
+        return cls(**fields | {"latents": bytearray(fields["latents"])})

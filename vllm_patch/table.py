@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from latentgrm.latent import label_logits, latent_step, mix, should_stop
+from latentgrm.latent import (
+    label_logits,
+    latent_step,
+    mix,
+    packed_step_bytes,
+    should_stop,
+    unpack_latents,
+    upload,
+)
 from latentgrm.protocol import JudgeSettings
 from vllm_patch.state import RolloutState, filler_id
 
@@ -33,11 +41,6 @@ class LogprobRows(NamedTuple):
     logprobs: Tensor  # The same, in float64, from which `exp` gives back every float32 weight exactly.
 
 
-def upload(values: Tensor, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for it."""
-    return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)
-
-
 class RolloutTable:
     def __init__(self, settings: JudgeSettings, num_slots: int, device: torch.device) -> None:
         self.settings, self.device = settings, device
@@ -52,22 +55,23 @@ class RolloutTable:
 
     def load(self, arrivals: dict[int, tuple[RolloutState, int] | None]) -> None:
         """Give slots to new requests: a rollout with its noise key, or None for an ordinary request."""
-        integers, noise_scales, places, token_ids, weights = [], [], [], [], []
+        integers, noise_scales, places, packed = [], [], [], bytearray()
         for slot, arrival in arrivals.items():
-            state, key = arrival or (RolloutState(NEVER, 0, 0, 0.0, [], []), 0)
-            length = len(state.token_ids) if state.closed else NEVER
+            state, key = arrival or (RolloutState(NEVER, 0, 0, 0.0, bytearray()), 0)
+            given = len(state.latents) // packed_step_bytes(self.settings.top_k)
+            length = NEVER if state.ended is None else given
             integers.append([slot, state.start, length, state.min_steps, state.max_steps, key])
             noise_scales.append(state.noise_scale)
-            places += [(slot, step) for step in range(len(state.token_ids))]
-            token_ids += state.token_ids
-            weights += state.weights
+            places += [(slot, step) for step in range(given)]
+            packed += state.latents
         rows = upload(torch.tensor(integers), self.device)
         self._integers[rows[:, 0]] = rows[:, 1:]
         self._noise_scales[rows[:, 0]] = upload(torch.tensor(noise_scales, dtype=torch.float32), self.device)
         if places:
             slots, steps = upload(torch.tensor(places), self.device).unbind(1)
-            self._token_ids[slots, steps] = upload(torch.tensor(token_ids, dtype=torch.int32), self.device)
-            self._weights[slots, steps] = upload(torch.tensor(weights, dtype=torch.float32), self.device)
+            latents = unpack_latents(packed, self.settings.top_k)
+            self._token_ids[slots, steps] = upload(latents.token_ids.int(), self.device)
+            self._weights[slots, steps] = upload(latents.weights, self.device)
 
     def feed(
         self, embed: Callable[[Tensor], Tensor], slots: Tensor, positions: Tensor, tokens: Tensor

@@ -13,10 +13,11 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from latentgrm.errors import InputError
+from latentgrm.latent import upload
 from latentgrm.protocol import JudgeSettings
 from vllm_patch import is_judge
 from vllm_patch.state import RolloutState
-from vllm_patch.table import NEVER, RolloutTable, upload, widen
+from vllm_patch.table import NEVER, RolloutTable, widen
 
 _MIX_ROWS = 512
 """Latents mixed at once. Each gathers K embeddings, in memory that vLLM's profiling run does not count."""

@@ -21,13 +21,12 @@ from torch.nn.attention import sdpa_kernel
 from benchmarks.common import SMOLLM2, parser_for, timed
 from benchmarks.judging import baselines
 from benchmarks.judging.plot import draw
-from benchmarks.judging.vllm_speed import compare_on_vllm
 from benchmarks.judging.workload import PROMPT_TOKENS, VOTES, Workload, judge_forced, median_seconds, now
 from latentgrm.judging.plan import Plan
 from latentgrm.judging.transformers_backend.decoder import SDPA_KERNELS
 from latentgrm.protocol import Pair
 
-SECTIONS = ("methods", "votes", "lengths", "latency", "memory", "vllm")
+SECTIONS = ("methods", "votes", "lengths", "latency", "memory")
 Figures = dict[str, Any]
 
 
@@ -110,9 +109,6 @@ class Benchmark:
             judge_forced(judge, self.work.pairs([PROMPT_TOKENS] * count), steps=4)
             peaks[count] = torch.cuda.max_memory_allocated() - before
         return {"memory": {"token_budget": 32768, "peak_bytes": peaks}}
-
-    def vllm(self) -> Figures:
-        return {"vllm": compare_on_vllm(self.work, self.count, self.side_repeats)}
 
 
 def describe(figures: Figures) -> str:

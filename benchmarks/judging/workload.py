@@ -40,9 +40,10 @@ class Workload:
     settings: JudgeSettings
 
     @classmethod
-    def load(cls, name: str, device: str) -> "Workload":
+    def load(cls, name: str, device: str | None = None, settings: JudgeSettings | None = None) -> "Workload":
         """A pretrained model, or random weights in one of `SHAPES`, which cost the same at forced lengths."""
         torch.manual_seed(0)
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         if name in SHAPES:
             tokenizer = train_tokenizer([DEFAULT_TEMPLATE])
             with torch.device(device):
@@ -52,20 +53,20 @@ class Workload:
             model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, **LOCAL_CODE_ONLY).to(
                 device
             )
-        return cls(model.eval(), tokenizer, fit_settings(tokenizer, max_steps=EXPLICIT_STEPS))
+        return cls(model.eval(), tokenizer, settings or fit_settings(tokenizer, max_steps=EXPLICIT_STEPS))
 
     def __post_init__(self) -> None:
         self.encoder = PromptEncoder(self.tokenizer, self.settings)
+        words = sorted(set(re.findall(r" [a-z]+\b", DEFAULT_TEMPLATE)))
+        self.words = [word for word in words if len(self.encoder.encode_text(word)) == 1]
 
     def pairs(self, lengths: Iterable[int]) -> list[Pair]:
         """Pairs whose prompts have these lengths, and share the template's opening alone."""
         draw = random.Random(0)
-        words = sorted(set(re.findall(r" [a-z]+\b", DEFAULT_TEMPLATE)))
-        words = [word for word in words if len(self.encoder.encode_text(word)) == 1]
         bare = len(self.encoder.encode(Pair("A", "A", "A", "A")))
 
         def pair(length: int) -> Pair:
-            text = draw.choices(words, k=length - bare)
+            text = draw.choices(self.words, k=length - bare)
             cuts = [round(share * len(text)) for share in (0, 0.15, 0.4, 0.7, 1)]
             instruction, rubric, a, b = ("A" + "".join(text[cuts[i] : cuts[i + 1]]) for i in range(4))
             made = Pair(instruction, a, b, rubric)

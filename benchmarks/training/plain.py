@@ -1,4 +1,4 @@
-"""Stage 1 as the paper runs it: two models, padded batches, a dense mask, and logits at every position."""
+"""Training as the paper runs it: two models, padded batches, a dense mask, and logits at every position."""
 
 import copy
 from collections.abc import Callable
@@ -77,3 +77,27 @@ class PlainStage1(nn.Module):
         token_ids, log_weights = top_k_weights(logits, self.settings.top_k)
         latents = mix(self.decoder.get_input_embeddings(), token_ids, log_weights.exp())
         return latents.split([len(example.boundaries) for example in examples])
+
+
+class PlainStage2(nn.Module):
+    def __init__(self, backbone: Any, settings: JudgeSettings, lora: LoraConfig, checkpointing: bool):
+        super().__init__()
+        if checkpointing:
+            backbone.activation_checkpointing_enable()
+        self.settings, self.decoder = settings, get_peft_model(backbone, copy.deepcopy(lora))
+
+    def loss(self, examples: list[Example], frontier: Callable[[Example], int], eos_id: int) -> Tensor:
+        (example,), embed, device = examples, self.decoder.get_input_embeddings(), self.decoder.device
+        token_ids, weights = (each.to(device) for each in vars(example.latents).values())
+        weights = nn.functional.gumbel_softmax(weights.log())
+        prompt, answer = (
+            torch.tensor(ids, device=device)
+            for ids in (example.prompt_ids, answer_ids(example, self.settings, eos_id))
+        )
+        inputs = torch.cat([embed(prompt), mix(embed, token_ids, weights), embed(answer[:-1])])
+        logits = (
+            self.decoder(inputs_embeds=inputs[None], use_cache=False).logits[0, len(prompt) - 1 :].float()
+        )
+        predicted = logits[: len(weights)].log_softmax(-1).gather(1, token_ids)
+        divergence = (torch.xlogy(weights, weights) - weights * predicted).sum(-1).mean()
+        return divergence + nn.functional.cross_entropy(logits[len(weights) :], answer)

@@ -22,6 +22,7 @@ COMMANDS = {
     "probe": "Follow a verdict along its thought, under edits to the rubric.",
     "revise": "Measure how well a judge's feedback helps a model to mend responses.",
     "evaluate": "Score a judge on benchmarks or on your labelled pairs.",
+    "bench": "Time a judge beside explicit, one-token and scalar baselines.",
     "serve": "Serve a judge over HTTP, on vLLM.",
     "select": "Choose the best of each row's candidates, by consensus or with a judge.",
     "self-improve": "Train a model on preferences among its own samples.",

@@ -17,9 +17,10 @@ T = TypeVar("T")
 DTYPES = ["auto", "float32", "bfloat16", "float16"]
 
 
-def add_input_arguments(parser: argparse.ArgumentParser) -> None:
-    """`file`, `columns`, `split` and `revision`, as `read_rows` takes them."""
-    parser.add_argument("file", metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Parquet, a hub id, or -")
+def add_input_arguments(parser: argparse.ArgumentParser, otherwise: str = "") -> None:
+    """`file`, `columns`, `split` and `revision`, as `read_rows` takes them. With `otherwise`, none is needed."""
+    kinds = "JSON Lines, JSON, CSV, TSV, Parquet, a hub id, or -" + (otherwise and f" (default: {otherwise})")
+    parser.add_argument("file", metavar="FILE", nargs="?" if otherwise else None, help=kinds)
     parser.add_argument(
         "--columns",
         metavar="OURS=YOURS,...",
@@ -79,7 +80,7 @@ def _add_voting_arguments(parser: argparse.ArgumentParser) -> None:
         "--protocol",
         choices=["adaptive", "paper"],
         default=JudgeOptions.protocol,
-        help="adaptive (default): both orders, more thinking for close pairs; paper: a majority in one order",
+        help="adaptive (default): more steps, orders and votes for close pairs; paper: a noisy majority",
     )
     voting.add_argument(
         "--votes",

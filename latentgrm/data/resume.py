@@ -164,7 +164,9 @@ class ResumableFile:
                 raise refusal(name, "has more lines than the input has rows")
             saved = str(row["fingerprint"]).split("-") if "fingerprint" in row else []
             if len(saved) != len(fingerprint):
-                raise refusal(name, f"holds something else: line {index + 1} is no result of this command")
+                raise refusal(
+                    name, f"holds something else: line {index + 1} is no result of this command with -o"
+                )
             if "error" in row:
                 continue
             for (difference, digest), saved_digest in zip(fingerprint.items(), saved, strict=True):

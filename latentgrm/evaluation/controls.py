@@ -13,7 +13,7 @@ from latentgrm.protocol import Pair, Verdict
 
 NOISE_FREE: dict[str, Any] = {"votes": 1, "early_stop": False}
 """Options for one whole noise-free rollout in each order."""
-NO_LATENTS: dict[str, Any] = {"protocol": "adaptive", "min_steps": 0, "max_steps": 0}
+NO_LATENTS: dict[str, Any] = {"protocol": "adaptive", "early_stop": False, "min_steps": 0, "max_steps": 0}
 """Options for a verdict from both orders that is read before any latent step."""
 
 

@@ -170,7 +170,8 @@ class RowJob(ABC, Generic[T]):
         with ExitStack() as stack:
             items = self._spooled(self._parsed(), stack)
             self._stop_early(len(items))
-            self._job = self.identify()
+            # Only a file is resumed, and the digest of a large model's weights takes many seconds.
+            self._job = self.identify() if self.options.output not in (None, "-") else {}
             self._complete(items, stack.enter_context(open_results(self.options.output)), stack)
         self.finish()
         outcome = f"Their output lines hold an `error`; every other row is {self.done}."

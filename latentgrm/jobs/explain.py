@@ -91,8 +91,6 @@ class ExplainJob(RowJob[Task]):
         return super().extras({name: value for name, value in fields.items() if name not in own})
 
     def identify(self) -> dict[str, str]:
-        if not self.options.output:  # Nothing resumes, and the digests of 32 GB take twenty seconds.
-            return {}
         return {
             "another judge or interpreter": short_digest(list(map(judge_identity, self.models))),
             "other options": short_digest([self.spec.options_digest(), self.spec.rubric_model_identity()]),

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from latentgrm.data.graded import listed_states
@@ -11,12 +12,14 @@ from latentgrm.description import labels_of
 from latentgrm.errors import InputError
 from latentgrm.jobs.base import JobOptions, Result, RowJob
 from latentgrm.judging.identity import judge_identity, short_digest
+from latentgrm.judging.judge import LatentJudge
+from latentgrm.judging.sources.local import LocalSource
 from latentgrm.judging.spec import JudgeSpec
 from latentgrm.judging.trajectories import SavedVerdict, as_result
 from latentgrm.protocol import Grade, Pair, Verdict, is_url
 
-# Pairs in a batch, and batches under way. A server merges many small requests, and each is saved as it ends.
-_BATCHING = {"transformers": (64, 1), "vllm": (512, 1), "server": (4, 32)}
+_SERVER_BATCHING = 4, 32
+"""Pairs in a request, and requests under way. A server merges them, and each is saved as it ends."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,7 @@ class JudgeJob(RowJob[_Task]):
         super().__init__(options)
         self.spec = self.judge_spec = spec
         self.is_remote = is_url(spec.model)
-        self.window, self.workers = _BATCHING["server" if self.is_remote else spec.backend]
-        self.rubric_model = spec.rubric_model_identity()
+        self.window, self.workers = _SERVER_BATCHING if self.is_remote else (1, 1)
         self.counts: Counter[str] = Counter()
         self.given_labels: Counter[str | None] = Counter()
 
@@ -44,10 +46,20 @@ class JudgeJob(RowJob[_Task]):
     def parse(self, fields: Result) -> _Task:
         return _Task(*self.labelled_pair(fields))
 
+    @cached_property
+    def judge(self) -> LatentJudge:
+        return self.spec.load()
+
+    @cached_property
+    def identity(self) -> str:
+        """Only a server can tell which judge it runs."""
+        return self.judge.source.identity if self.is_remote else judge_identity(self.spec.model)
+
+    @cached_property
+    def rubric_model(self) -> object:
+        return self.spec.rubric_model_identity()
+
     def identify(self) -> dict[str, str]:
-        if self.is_remote:  # Only a server can tell which judge it runs.
-            self.judge = self.spec.load()
-        self.identity = self.judge.source.identity if self.is_remote else judge_identity(self.spec.model)
         return {"another judge": short_digest(self.identity), "other options": self.spec.options_digest()}
 
     def identify_row(self, task: _Task | None) -> dict[str, str]:
@@ -55,9 +67,11 @@ class JudgeJob(RowJob[_Task]):
         return {"another --rubric-model": short_digest(writer)}
 
     def load(self) -> None:
-        if not self.is_remote:
-            self.judge = self.spec.load()
         self.check_rubric_is_read(self.judge)
+        if isinstance(source := self.judge.source, LocalSource):
+            self.window = source.backend.window
+        else:
+            self.identity  # noqa: B018  The judge that the run begins with.
 
     def remember(self, task: _Task, result: Result) -> None:
         if "rubric" in result:

@@ -1,6 +1,7 @@
 """The text that a judge would read for each pair of a file."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from latentgrm.data.prompt.encoder import PromptEncoder
@@ -15,7 +16,7 @@ from latentgrm.judging.rollouts import encode_pair
 from latentgrm.judging.sources.local import LocalSource
 from latentgrm.judging.spec import JudgeSpec
 from latentgrm.judging.voting import judged_text, shown_pairs
-from latentgrm.protocol import Pair, is_url
+from latentgrm.protocol import JudgeSettings, Pair, is_url
 
 _UNWRITTEN = "(The rubric model writes it when the pair is judged.)"
 
@@ -43,8 +44,11 @@ class ShowPromptsJob(RowJob[Pair]):
         pair = self.labelled_pair(fields)[0]
         return replace(pair, rubric=pair.rubric or _UNWRITTEN) if self.spec.rubric_model else pair
 
+    @cached_property
+    def settings(self) -> JudgeSettings:
+        return read_settings(self.spec.model)
+
     def identify(self) -> dict[str, str]:
-        self.settings = read_settings(self.spec.model)
         settings = self.settings.for_grades() if self.spec.for_grades else self.settings
         shaping = [settings, self.spec.options.keep_reasoning, self.spec.options.truncate]
         return {"another prompt or other options": short_digest(shaping)}

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
-from functools import partial
-from statistics import fmean
+from functools import cache, partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,18 +15,24 @@ from latentgrm.data.prompt.encoder import PromptEncoder
 from latentgrm.data.records import Record
 from latentgrm.judging.familiarity import fit_familiarity
 from latentgrm.judging.grading import rubric_parts
-from latentgrm.judging.plan import Backend, Plan, Prompt, Rollout, RolloutRequest
+from latentgrm.judging.plan import Backend, Plan, Prompt, Rollout, RolloutRequest, shared_tokens
 from latentgrm.judging.pooling import centred, margin, mean_logits
-from latentgrm.judging.voting import judged_text, plan_verdict, shown_pairs
+from latentgrm.judging.voting import judged_text, orders_of, plan_verdict, shown_pairs
 from latentgrm.protocol import Calibration, EarlyExit, Familiarity, Grading, JudgeOptions, JudgeSettings, Pair
 
 Item = TypeVar("Item", Record, GradedResponse)
+Readouts = list[list[list[Rollout]]]
+"""[items][candidate exits][orders]"""
 
 _CANDIDATE_EXITS = 16
 _MAX_EXITS = 3
 """Each exit costs every pair that passes it a round."""
-_MIN_SAVING = 0.02
-"""The share of all steps that an exit must save to be worth that."""
+_STEP_TOKENS = 5
+"""A latent step takes about as long as reading so many tokens of a prompt."""
+_READOUT_STEPS = 2
+"""The closing token and the last latent, which a rollout that goes on reads again."""
+_MIN_SAVING = 0.01
+"""The share of all the work that an exit must save to be worth its round."""
 _SCALES = np.geomspace(1 / 64, 64, 241)
 
 
@@ -49,18 +55,28 @@ def calibrate(
     allowance = math.floor(tolerance * (len(records) + 1))
     if not allowance:
         return None
-    candidates, settings = _candidate_exits(typical_steps), encoder.settings
-    shown = [shown_pairs(record.pair, settings, JudgeOptions()) for record in records]
-    results, lengths = _read_along(shown, encoder, backend, candidates)
+    steps, settings = _candidate_steps(typical_steps), encoder.settings
+    pairs = [_judged(record.pair) for record in records]
+    orders = [orders_of(pair, settings, JudgeOptions()) for pair in pairs]
+    shown = [
+        [pair.swapped() if swapped else pair for swapped in own]
+        for pair, own in zip(pairs, orders, strict=True)
+    ]
+    results, prompts = _read_along(shown, encoder, backend, steps)
+    ways = [True, False] if settings.labels.is_pairwise else [False]
+    candidates = [(one_order, count) for one_order in ways for count in [*steps, settings.max_steps]]
+    read = [[each[: 1 if one_order else None] for one_order in ways for each in own] for own in results]
     labels = (settings.labels.names.index(record.winner) for record in records)
     support = np.array(
-        [[_signed_margin(each, label) for each in own] for own, label in zip(results, labels, strict=True)]
+        [
+            [_signed_margin(each, swaps, label) for each in own]
+            for own, swaps, label in zip(read, orders, labels, strict=True)
+        ]
     )
-    pairs, seen = (list(map(_judged, part)) for part in ([record.pair for record in records], training_pairs))
     return Calibration(
-        choose_exits(support[:, :-1], support[:, -1] > 0, lengths, candidates, allowance),
+        choose_exits(support, _costs(read, prompts), _are_cut(read), candidates, allowance),
         choose_vote_margin(support[:, -1], _vote(records, support[:, -1], encoder, backend)),
-        _familiarity(pairs, seen, settings),
+        _familiarity(pairs, list(map(_judged, training_pairs)), settings),
     )
 
 
@@ -74,7 +90,7 @@ def calibrate_grades(
 ) -> Grading:
     """`calibrate` for grades, of which one is right only if all its criteria are. It also scales `p_met`."""
     encoder, options = encoder.for_grades(), JudgeOptions()
-    settings, candidates = encoder.settings, _candidate_exits(typical_steps)
+    settings, steps = encoder.settings, _candidate_steps(typical_steps)
     assert settings.grading
     responses = [
         each for each in responses if len(each.met) <= len(settings.criterion_ids) and {0, 1} & {*each.met}
@@ -83,7 +99,7 @@ def calibrate_grades(
     if not responses:
         return settings.grading
     shown = [rubric_parts(each.pair, settings, options) for each in responses]
-    results, lengths = _read_along(shown, encoder, backend, candidates)
+    results, prompts = _read_along(shown, encoder, backend, steps)
     log_odds = np.array(
         [[rollout.criteria for (rollout,) in own] for own in results]
     )  # [items, exits, places]
@@ -97,7 +113,8 @@ def calibrate_grades(
 
     if not (allowance := math.floor(tolerance * (len(responses) + 1))):
         return replace(settings.grading, scale=scale(np.arange(len(responses)), -1))
-    exits = choose_exits(support[:, :-1], support[:, -1] > 0, lengths, candidates, allowance, scale)
+    candidates = [(False, count) for count in [*steps, settings.max_steps]]
+    exits = choose_exits(support, _costs(results, prompts), _are_cut(results), candidates, allowance, scale)
     seen = [part for pair in training_pairs for part in rubric_parts(pair, settings, options)]
     calibration = Calibration(exits, 0.0, _familiarity([part for (part,) in shown], seen, settings))
     return replace(settings.grading, calibration=calibration, scale=scale(np.arange(len(responses)), -1))
@@ -108,7 +125,7 @@ def _once_each(items: Sequence[Item], shown: Callable[[Pair], list[Pair]]) -> li
     return list({frozenset(shown(item.pair)): item for item in items}.values())
 
 
-def _candidate_exits(typical_steps: int) -> list[int]:
+def _candidate_steps(typical_steps: int) -> list[int]:
     return sorted({typical_steps * index // _CANDIDATE_EXITS for index in range(_CANDIDATE_EXITS)})
 
 
@@ -138,16 +155,16 @@ def _vote(
     return right
 
 
-def _signed_margin(rollouts: list[Rollout], label: int) -> float:
-    given, *swapped = (centred(rollout.logits) for rollout in rollouts)
-    logits = mean_logits([given, *(row[::-1] for row in swapped)])
+def _signed_margin(rollouts: list[Rollout], orders: list[bool], label: int) -> float:
+    shown = zip(rollouts, orders, strict=False)
+    logits = mean_logits([centred(rollout.logits[:: -1 if swapped else 1]) for rollout, swapped in shown])
     return margin(logits) if logits[label] == max(logits) else -margin(logits)
 
 
 def _read_along(
     items: Sequence[Sequence[Pair]], encoder: PromptEncoder, backend: Backend, steps: list[int]
-) -> tuple[list[list[list[Rollout]]], np.ndarray]:
-    """Rollouts [items][each of `steps`, then the end][shown pairs], and each item's mean length [items]."""
+) -> tuple[Readouts, list[tuple[Prompt, ...]]]:
+    """Read-outs after each of `steps`, and then at the end. Also each item's prompts."""
     cap = encoder.settings.max_steps
 
     def rounds(prompts: tuple[Prompt, ...]) -> Generator[list[RolloutRequest], list[Rollout], Any]:
@@ -161,50 +178,88 @@ def _read_along(
             )
         return [*readouts, whole]
 
-    encoded = (tuple(map(encoder.encode, shown)) for shown in items)
-    results = backend.run([Plan(prompts, 1, cap, rounds(prompts)) for prompts in encoded])
-    return results, np.array([fmean(len(each.trajectory) for each in readouts[-1]) for readouts in results])
+    encoded = [tuple(map(encoder.encode, shown)) for shown in items]
+    return backend.run([Plan(prompts, 1, cap, rounds(prompts)) for prompts in encoded]), encoded
+
+
+def _costs(readouts: Readouts, prompts: Sequence[tuple[Prompt, ...]]) -> np.ndarray:
+    """[items, candidates], in prompt tokens. The second order reads only where it departs from the first."""
+    rows = []
+    for own, (first, *others) in zip(readouts, prompts, strict=True):
+        both = len(first) + sum(len(other) - shared_tokens(first, other) for other in others)
+        steps = [sum(len(rollout.trajectory) + _READOUT_STEPS for rollout in each) for each in own]
+        rows.append(
+            [
+                (both if each[1:] else len(first)) + _STEP_TOKENS * n
+                for each, n in zip(own, steps, strict=True)
+            ]
+        )
+    return np.array(rows, float)
+
+
+def _are_cut(readouts: Readouts) -> np.ndarray:
+    return np.array([[not all(rollout.ended for rollout in each) for each in own] for own in readouts])
 
 
 def choose_exits(
     support: np.ndarray,
-    right_in_full: np.ndarray,
-    lengths: np.ndarray,
-    candidates: Sequence[int],
+    costs: np.ndarray,
+    are_cut: np.ndarray,
+    candidates: Sequence[tuple[bool, int]],
     allowance: int,
     scale_of: Callable[[np.ndarray, int], float] | None = None,
 ) -> tuple[EarlyExit, ...]:
     """`support` [pairs, candidates] holds the margin at each candidate exit, negative if it is wrong.
 
-    A harmful read-out is wrong where the whole trajectory is right. With a margin just above the k-th most
+    A candidate is an exit's `one_order` and `steps`, in the order of their use. The last is thinking in full.
+
+    A harmful read-out is wrong where thinking in full is right. With a margin just above the k-th most
     confident of them, a new pair is harmed with probability at most k / (pairs + 1). The k of all exits
-    add up to `allowance`, and each unit goes where it saves most steps. `scale_of` fits an exit's scale from
+    add up to `allowance`, and each unit goes where it saves most. `scale_of` fits an exit's scale from
     the rows that take it and its column, in place of their margins.
     """
+    margins, right_in_full = np.abs(support), support[:, -1] > 0
 
+    @cache
     def least_margin(column: int, rank: int) -> float:
         harmful = np.sort(-support[(support[:, column] <= 0) & right_in_full, column])[::-1]
         if rank > len(harmful):  # Below every margin seen, nothing is known.
-            return max(float(np.abs(support[:, column]).min()), math.ulp(0))
+            return max(float(margins[:, column].min()), math.ulp(0))
         return math.nextafter(float(harmful[rank - 1]), math.inf)
 
     def cost(ranks: dict[int, int]) -> float:
-        steps = lengths.copy()
-        for column, rank in ranks.items():
-            exits = np.abs(support[:, column]) >= least_margin(column, rank)
-            steps[exits] = np.minimum(steps[exits], candidates[column])
-        return steps.sum() + _MIN_SAVING * lengths.sum() * len(ranks)
+        if any(candidates[one][1] > candidates[later][1] for one, later in pairwise(sorted(ranks))):
+            return math.inf  # A rollout does not go back.
+        spent = costs[:, -1]
+        for column in sorted(ranks, reverse=True):
+            passing = spent + are_cut[:, column] * _STEP_TOKENS * _READOUT_STEPS
+            spent = np.where(
+                margins[:, column] >= least_margin(column, ranks[column]), costs[:, column], passing
+            )
+        return spent.sum() * (1 + _MIN_SAVING * len(ranks))
+
+    def with_one_more(ranks: dict[int, int]) -> dict[int, int]:
+        columns = ranks if len(ranks) == _MAX_EXITS else range(len(candidates) - 1)
+        return min([ranks, *(ranks | {column: ranks.get(column, 0) + 1} for column in columns)], key=cost)
 
     ranks: dict[int, int] = {}
     for _ in range(allowance):
-        columns = ranks if len(ranks) == _MAX_EXITS else range(len(candidates))
-        ranks = min([ranks, *(ranks | {column: ranks.get(column, 0) + 1} for column in columns)], key=cost)
+        ranks = with_one_more(ranks)
+    # The best first exit need not be one of the best few, so each unit may move again.
+    while ranks:
+        fewer = (
+            {other: n - (other == column) for other, n in ranks.items() if n > (other == column)}
+            for column in ranks
+        )
+        if cost(best := min(map(with_one_more, fewer), key=cost)) >= cost(ranks):
+            break
+        ranks = best
     exits, thinking = [], np.ones(len(support), bool)
     for column in sorted(ranks):
-        leaves = thinking & (np.abs(support[:, column]) >= (least := least_margin(column, ranks[column])))
-        cut_short = leaves & (lengths > candidates[column])
+        leaves = thinking & (margins[:, column] >= (least := least_margin(column, ranks[column])))
+        cut_short, (one_order, steps) = leaves & are_cut[:, column], candidates[column]
         scale = scale_of(cut_short, column) if scale_of else fit_scale(support[cut_short, column])
-        exits.append(EarlyExit(candidates[column], least, scale))
+        exits.append(EarlyExit(steps, least, scale, one_order))
         thinking &= ~leaves
     return tuple(exits)
 

@@ -5,6 +5,7 @@ Saved judges hold limits on these measures, so a measure that changes needs a ne
 """
 
 import base64
+import math
 import random
 import re
 import zlib
@@ -22,6 +23,12 @@ FALSE_ALARMS = 0.02
 _WORD = re.compile(r" ?[^\W\d\u0e00-\uffff]+| ?\S|\s")
 """Not tokens, of which one typo makes many. Digits, and scripts written without spaces, go by character."""
 _ORDERS = (1, 2, 4)
+_USUALLY_UNSEEN = np.array([[0.2], [0.4]])
+"""Of words, and of two words together."""
+_MEASURES = (
+    *("long", "short", "many_lines", "few_lines", "repeated", "strange_words", "strange_phrases"),
+    *(f"unseen_{order}" for order in _ORDERS),
+)
 _KINDS = {
     "instruction": "instruction",
     "rubric": "rubric",
@@ -58,22 +65,30 @@ def _texts(pair: Pair, template: str) -> Iterator[tuple[str, str]]:
     return ((kind, text.strip()) for kind, text in (*own, *pair.columns))
 
 
-def _hash_ngrams(kind: str, text: str) -> np.ndarray:
-    """[orders, words + 1]: the n-grams that end at each word, and at the end of the text."""
-    words = [*[""] * (_ORDERS[-1] - 1), *_WORD.findall(text), ""]
-    salt = zlib.crc32(kind.encode())
-    grams = [np.array([zlib.crc32(word.encode(errors="replace"), salt) for word in words], np.uint64) * _MIX]
+def _hash_ngrams(texts: Sequence[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
+    """[texts, orders, places]: the n-grams that end at each word, and at the end of the text.
+
+    Also [texts, places], which of those lie within their text. All go at once, as numpy's calls cost most.
+    """
+    rows = []
+    for kind, text in texts:
+        words, salt = [*[""] * (_ORDERS[-1] - 1), *_WORD.findall(text), ""], zlib.crc32(kind.encode())
+        rows.append([zlib.crc32(word.encode("utf-8", "replace"), salt) for word in words])
+    longest = max(map(len, rows))
+    grams = [np.array([row + [0] * (longest - len(row)) for row in rows], np.uint64) * _MIX]
     for order in _ORDERS[:-1]:  # Two neighbouring n-grams make one of twice the order.
-        first, second = grams[-1][:-order], grams[-1][order:]
+        first, second = grams[-1][:, :-order], grams[-1][:, order:]
         grams.append((first ^ (first >> 29) ^ (second << 1)) * _MIX)
-    return (np.stack([each[-len(grams[-1]) :] for each in grams]) >> 32).astype(np.uint32)
+    hashes = np.array([each[:, _ORDERS[-1] - 1 - longest :] for each in grams]).swapaxes(0, 1) >> 32
+    return hashes.astype(np.uint32), np.arange(_ORDERS[-1] - 1, longest) < [[len(row)] for row in rows]
 
 
 def _common_ngrams(pairs: Sequence[Pair], template: str) -> str:
     """A Bloom filter, with one hash, of the n-grams that most pairs have. None that only one pair has."""
     found, size = [], 0  # [pairs][orders]
     for pair in random.Random(0).sample(list(pairs), min(len(pairs), _MAX_SAMPLED_PAIRS)):
-        hashes = np.hstack([_hash_ngrams(*each) for each in _texts(pair, template)])
+        padded, is_text = _hash_ngrams(list(_texts(pair, template)))
+        hashes = padded.swapaxes(0, 1)[:, is_text]
         found.append(list(map(np.unique, hashes)))
         if (size := size + hashes.size) > _MAX_SAMPLED_NGRAMS:
             break
@@ -94,33 +109,29 @@ def _bits(ngrams: str) -> np.ndarray:
 
 def _measure(pair: Pair, ngrams: str, template: str) -> dict[str, float]:
     """Higher is stranger. Of the two responses the stranger counts, so their order does not."""
+    texts, bits = list(_texts(pair, template)), _bits(ngrams)
+    hashes, is_text = _hash_ngrams(texts)
+    unseen = ~bits[hashes % len(bits)] & is_text[:, None]
+    counts, totals, stretches = (
+        each.tolist() for each in (is_text.sum(1), unseen.sum(2), _densest_stretch(unseen[:, :2]))
+    )
     measures: dict[str, float] = {}
-    for kind, text in _texts(pair, template):
-        for name, value in _measure_text(kind, text, _bits(ngrams)).items():
+    for (kind, text), own, count, total, stretch in zip(
+        texts, hashes, counts, totals, stretches, strict=True
+    ):
+        length, lines = math.log(count), math.log(text.count("\n") + 1)
+        repeated = 1 - len(set(own[2, :count].tolist())) / count
+        values = (length, -length, lines, -lines, repeated, *stretch, *(each / count for each in total))
+        for name, value in zip(_MEASURES, values, strict=True):
             key = f"{kind}.{name}"
-            measures[key] = max(float(value), measures.get(key, -np.inf))
+            measures[key] = max(value, measures.get(key, value))
     return measures
 
 
-def _measure_text(kind: str, text: str, bits: np.ndarray) -> dict[str, float]:
-    hashes = _hash_ngrams(kind, text)
-    unseen, count, lines = ~bits[hashes % len(bits)], hashes.shape[1], text.count("\n") + 1
-    return {
-        "long": np.log(count),
-        "short": -np.log(count),
-        "many_lines": np.log(lines),
-        "few_lines": -np.log(lines),
-        "repeated": 1 - len(set(hashes[2].tolist())) / count,
-        "strange_words": _densest_stretch(unseen[0], 0.2),
-        "strange_phrases": _densest_stretch(unseen[1], 0.4),
-        **{f"unseen_{order}": share for order, share in zip(_ORDERS, unseen.mean(1), strict=True)},
-    }
-
-
-def _densest_stretch(marks: np.ndarray, usual: float) -> float:
-    """The most marks beyond the `usual` share in any stretch: one odd sentence shows in a long text."""
-    sums = np.cumsum(np.append(0, marks - usual))
-    return (sums - np.minimum.accumulate(sums)).max()
+def _densest_stretch(marks: np.ndarray) -> np.ndarray:
+    """The most marks beyond the usual share in any stretch: one odd sentence shows in a long text."""
+    sums = np.cumsum(marks - _USUALLY_UNSEEN, -1)
+    return (sums - np.minimum.accumulate(np.minimum(sums, 0), -1)).max(-1)
 
 
 def _fit_limits(values: np.ndarray) -> np.ndarray:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:  # A server's client imports this module, and needs no torch.
 T = TypeVar("T")
 Prompt = tuple[int, ...]
 """Token ids, through the start marker."""
+ENGINE_WINDOW = 2048
+"""Plans in one call, on a GPU. Each call ends on a few long rollouts, which leave it nearly idle."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,10 @@ class RolloutRequest:
     noise_key: int = 0
     prefix: "Trajectory | None" = None
     """Latents fed as they are before thinking goes on. They count as steps, `max_steps` at most."""
+
+    @property
+    def given_steps(self) -> int:
+        return min(len(self.prefix or ()), self.max_steps)
 
 
 @dataclass(frozen=True)
@@ -50,15 +56,57 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Plan(Generic[T]):
-    """The work for one result: rounds of rollouts, each round chosen from the outcome of those before."""
+    """The work for one result: rounds of rollouts, each round chosen from the outcome of those before.
+
+    A backend reserves room for `prompts` and `width`. A round that asks for more only takes longer.
+    """
 
     prompts: tuple[Prompt, ...]
-    """Every prompt that a round may use, so that a backend can prefill each once and keep it."""
+    """Those that it is likely to use, so that a backend can prefill each once and keep it."""
     width: int
-    """The most rollouts that one round asks of one prompt."""
+    """The most rollouts that one round is likely to ask of one prompt."""
     max_steps: int
     """The most steps of any rollout."""
     rounds: Generator[list[RolloutRequest], list[Rollout], T]
+    spare_tokens: int = 0
+    """By how much a prompt that it makes later may be longer than `prompts`."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return max(map(len, self.prompts), default=0) + self.spare_tokens
+
+
+class Progress(Generic[T]):
+    """Plans under way, for a backend whose rollouts finish in any order."""
+
+    def __init__(self, plans: Sequence[Plan[T]]) -> None:
+        self.plans = plans
+        self._results: dict[int, T] = {}
+        self._rounds: dict[int, tuple[int, dict[int, Rollout]]] = {}
+
+    def start(self, index: int) -> list[RolloutRequest]:
+        """A plan's first round, which is empty if it needs none."""
+        return self._advance(index, None)
+
+    def record(self, index: int, rollouts: dict[int, Rollout]) -> list[RolloutRequest] | None:
+        """Take rollouts by their places in the round. Once that is whole: the next, or `[]` at the end."""
+        size, made = self._rounds[index]
+        made.update(rollouts)
+        return self._advance(index, [made[place] for place in range(size)]) if len(made) == size else None
+
+    def results(self) -> list[T]:
+        return [self._results[index] for index in range(len(self.plans))]
+
+    def _advance(self, index: int, outcome: Any) -> list[RolloutRequest]:
+        try:
+            while not (requests := self.plans[index].rounds.send(outcome)):
+                outcome = []
+        except StopIteration as finished:
+            self._results[index] = finished.value
+            self._rounds.pop(index, None)
+            return []
+        self._rounds[index] = len(requests), {}
+        return requests
 
 
 class Runner(Protocol):
@@ -67,8 +115,18 @@ class Runner(Protocol):
 
 
 class Backend(Runner, Protocol):
+    @property
+    def window(self) -> int:
+        """How many plans a caller with a long file should run at a time."""
+
     def check(self, plan: Plan[Any]) -> None:
         """Raise `InputError` if the plan is too long for this backend."""
+
+
+def shared_tokens(prompt: Prompt, other: Prompt) -> int:
+    """How far two prompts are the same."""
+    most = min(len(prompt), len(other))
+    return next((index for index in range(most) if prompt[index] != other[index]), most)
 
 
 def single_round(requests: list[RolloutRequest]) -> Plan[list[Rollout]]:
@@ -110,18 +168,10 @@ def rounds_of(size: int, requests: list[RolloutRequest]) -> Plan[list[Rollout]]:
 
 def run_in_rounds(plans: Sequence[Plan[T]], roll: Callable[[list[RolloutRequest]], list[Rollout]]) -> list[T]:
     """Advance all plans together, with one call of `roll` a round for those that are not finished."""
-    results: dict[int, T] = {}
-    outcomes: dict[int, list[Rollout] | None] = dict.fromkeys(range(len(plans)))
-    while outcomes:
-        asked = {}
-        for index, outcome in outcomes.items():
-            rounds = plans[index].rounds
-            try:
-                asked[index] = next(rounds) if outcome is None else rounds.send(outcome)
-            except StopIteration as finished:
-                results[index] = finished.value
-        rollouts = iter(
-            roll([request for requests in asked.values() for request in requests]) if asked else []
-        )
-        outcomes = {index: [next(rollouts) for _ in requests] for index, requests in asked.items()}
-    return [results[index] for index in range(len(plans))]
+    progress = Progress(plans)
+    asked = {index: progress.start(index) for index in range(len(plans))}
+    while asked := {index: requests for index, requests in asked.items() if requests}:
+        rollouts = iter(roll([request for requests in asked.values() for request in requests]))
+        made = {index: [next(rollouts) for _ in requests] for index, requests in asked.items()}
+        asked = {index: progress.record(index, dict(enumerate(own))) or [] for index, own in made.items()}
+    return progress.results()

@@ -24,17 +24,20 @@ def encode_pair(
         return tuple(encoder.encode(shown.swapped() if swapped else shown) for swapped in orders)
 
     try:
-        shown, prompts, truncated = pair, encode(pair), False
+        shown, prompts = pair, encode(pair)
     except OverlongError as error:
         if not options.truncate:
             raise OverlongError(f"{error}. The `truncate` option would shorten it") from None
         shown = shorten(pair, encoder)
-        prompts, truncated = encode(shown), True
-    settings = encoder.settings
-    marks: dict[str, Any] = {"truncated": truncated, "unanswered": unanswered(pair, settings.labels)}
+        prompts = encode(shown)
+    return shown, prompts, marks_of(pair, shown, encoder.settings)
+
+
+def marks_of(pair: Pair, shown: Pair, settings: JudgeSettings) -> dict[str, Any]:
+    marks: dict[str, Any] = {"truncated": shown is not pair, "unanswered": unanswered(pair, settings.labels)}
     if not marks["unanswered"] and settings.calibration and (known := settings.calibration.familiarity):
         marks["unfamiliar"] = is_unfamiliar(shown, known, settings.template)
-    return shown, prompts, marks
+    return marks
 
 
 def step_cap(settings: JudgeSettings, options: JudgeOptions) -> int:
@@ -42,6 +45,17 @@ def step_cap(settings: JudgeSettings, options: JudgeOptions) -> int:
     if max(options.min_steps, cap) > settings.max_steps:
         raise OptionsError(f"this judge takes at most {settings.max_steps} steps")
     return cap
+
+
+def _calibration(settings: JudgeSettings, options: JudgeOptions) -> Calibration:
+    return (options.early_stop and settings.calibration) or _THINK_IN_FULL
+
+
+def usable_exits(settings: JudgeSettings, options: JudgeOptions) -> list[EarlyExit]:
+    """At the step cap, an exit can still save the second order."""
+    cap = settings.max_steps if options.max_steps is None else options.max_steps
+    exits = _calibration(settings, options).early_exits
+    return [early for early in exits if options.min_steps <= early.steps < cap + early.one_order]
 
 
 class Rollouts:
@@ -57,15 +71,13 @@ class Rollouts:
         self.prompts, self.settings, self.options, self.marks = prompts, settings, options, marks
         self.max_steps = step_cap(settings, options)
         self.rollouts: list[Rollout] = []
-        calibration = (options.early_stop and settings.calibration) or _THINK_IN_FULL
-        self._is_tested = calibration.familiarity is not None and not marks.get("unfamiliar")
-        self.vote_margin = calibration.vote_margin if self._is_tested else math.inf
-        self._early_exits = [
-            early for early in calibration.early_exits if options.min_steps <= early.steps < self.max_steps
-        ]
+        calibration = _calibration(settings, options)
+        self.is_tested = calibration.familiarity is not None and not marks.get("unfamiliar")
+        self.vote_margin = calibration.vote_margin if self.is_tested else math.inf
+        self._early_exits = usable_exits(settings, options)
 
     def exits_to_try(self) -> list[EarlyExit]:
-        return self._early_exits if self._is_tested else []
+        return self._early_exits if self.is_tested else []
 
     def think_until(self, steps: int) -> Generator[list[RolloutRequest], list[Rollout], None]:
         """Start or extend the noise-free rollout of each prompt."""
@@ -75,19 +87,21 @@ class Rollouts:
                 prompt=prompt,
                 max_steps=steps,
                 min_steps=self.options.min_steps,
-                prefix=rollouts[index].trajectory if rollouts else None,
+                prefix=rollouts[index].trajectory if index in rollouts else None,
             )
             for index, prompt in enumerate(self.prompts)
-            if not (rollouts and rollouts[index].ended)
+            if index not in rollouts
+            or not (rollouts[index].ended or len(rollouts[index].trajectory) >= steps)
         }
         if requests:
             rollouts.update(zip(requests, (yield list(requests.values())), strict=True))
         self.rollouts = list(rollouts.values())
 
-    def exit_scale(self, otherwise: float = 1.0) -> float:
+    def exit_scale(self, otherwise: float = 1.0, one_order: bool = False) -> float:
         """That of the early exit at which the rollouts were cut, if they were."""
         cut_at = {len(rollout.trajectory) for rollout in self.rollouts if not rollout.ended}
-        return next((early.scale for early in self._early_exits if early.steps in cut_at), otherwise)
+        taken = (each for each in self._early_exits if each.steps in cut_at and each.one_order == one_order)
+        return next((early.scale for early in taken), otherwise)
 
     def is_swapped(self, index: int) -> bool:
         return False

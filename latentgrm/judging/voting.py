@@ -1,14 +1,15 @@
 """From a pair to a verdict: which rollouts to ask for, when to stop, and how to pool them."""
 
 import math
-from collections.abc import Generator, Sequence
+import unicodedata
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from latentgrm.data.prompt.answers import answer_of, trim
-from latentgrm.data.prompt.encoder import OverlongError, PromptEncoder
+from latentgrm.data.prompt.encoder import OverlongError, PromptEncoder, whole_characters
 from latentgrm.errors import InputError
-from latentgrm.judging.plan import Plan, Rollout, RolloutRequest
+from latentgrm.judging.plan import Plan, Prompt, Rollout, RolloutRequest
 from latentgrm.judging.pooling import (
     Logits,
     centred,
@@ -20,13 +21,15 @@ from latentgrm.judging.pooling import (
     softmax,
     verdict_of,
 )
-from latentgrm.judging.rollouts import Rollouts, encode_pair, step_cap
+from latentgrm.judging.rollouts import Rollouts, encode_pair, marks_of, step_cap, usable_exits
 from latentgrm.protocol import JudgeOptions, JudgeSettings, Pair, Verdict, draw_key
 
 if TYPE_CHECKING:  # A server's client imports this module, and needs no torch.
     from latentgrm.latent import Trajectory
 
 Rounds = Generator[list[RolloutRequest], list[Rollout], Verdict]
+_SWAP_TOKENS = 32
+"""More than swapping the responses can add to a prompt: only the tokens at their edges change."""
 
 
 def judged_text(pair: Pair, options: JudgeOptions) -> Pair:
@@ -47,13 +50,26 @@ def orders_of(pair: Pair, settings: JudgeSettings, options: JudgeOptions) -> lis
     if options.protocol == "paper" or not settings.labels.is_pairwise:
         return [False]
     # The same two prompts run in the same sequence whichever response the caller named first.
-    return [False, True] if pair.response_a <= pair.response_b else [True, False]
+    # By hash, so that a policy cannot learn how to be shown first.
+    a, b = ((draw_key(response), response) for response in (pair.response_a, pair.response_b))
+    return [False, True] if a <= b else [True, False]
 
 
 def shown_pairs(pair: Pair, settings: JudgeSettings, options: JudgeOptions) -> list[Pair]:
     """The pair as the judge sees it, in each order that the protocol asks for."""
     pair = judged_text(pair, options)
     return [pair, pair.swapped()][: len(orders_of(pair, settings, options))]
+
+
+def likely_pairs(pair: Pair, settings: JudgeSettings, options: JudgeOptions) -> list[Pair]:
+    """Those of `shown_pairs` that most verdicts read."""
+    pair = judged_text(pair, options)
+    orders = orders_of(pair, settings, options)[: 1 if _may_skip_an_order(settings, options) else None]
+    return [pair.swapped() if swapped else pair for swapped in orders]
+
+
+def _may_skip_an_order(settings: JudgeSettings, options: JudgeOptions) -> bool:
+    return any(early.one_order for early in usable_exits(settings, options))
 
 
 def check_pair(pair: Pair, encoder: PromptEncoder, options: JudgeOptions) -> None:
@@ -69,10 +85,38 @@ def check_pair(pair: Pair, encoder: PromptEncoder, options: JudgeOptions) -> Non
 def plan_verdict(pair: Pair, encoder: PromptEncoder, options: JudgeOptions) -> Plan[Verdict]:
     """Encode a pair and plan its verdict. Bad input raises here, before any rollout is run."""
     pair = judged_text(pair, options)
-    voting = _start_voting(pair, orders_of(pair, encoder.settings, options), encoder, options)
+    orders = orders_of(pair, encoder.settings, options)
+    if len(orders) > 1 and (plan := _plan_first_order(pair, orders, encoder, options)):
+        return plan
+    voting = _start_voting(pair, orders, encoder, options)
     if options.protocol == "paper":
         return Plan(voting.prompts, voting.votes, voting.max_steps, voting.majority())
-    return Plan(voting.prompts, max(1, voting.votes - 1), voting.max_steps, voting.adaptive())
+    return Plan(voting.prompts, voting.likely_votes, voting.max_steps, voting.adaptive())
+
+
+def _plan_first_order(
+    pair: Pair, orders: Sequence[bool], encoder: PromptEncoder, options: JudgeOptions
+) -> Plan[Verdict] | None:
+    """A plan that tokenises its second order only to read it. None where that prompt has to be checked."""
+    if not _may_skip_an_order(encoder.settings, options) or _spelling(pair.response_a) == _spelling(
+        pair.response_b
+    ):
+        return None
+    first, second = (pair.swapped() if swapped else pair for swapped in orders)
+    try:
+        prompt = encoder.encode(first)
+    except OverlongError:
+        return None
+    if len(prompt) + _SWAP_TOKENS > encoder.settings.max_prompt_tokens:
+        return None
+    voting = _Voting(orders, (prompt,), encoder.settings, options, marks_of(pair, pair, encoder.settings))
+    rounds = voting.adaptive(lambda: (prompt, encoder.encode(second)))
+    return Plan((prompt,), voting.likely_votes, voting.max_steps, rounds, _SWAP_TOKENS)
+
+
+def _spelling(response: str) -> str:
+    """Alike for any two that a tokenizer could read alike."""
+    return "".join(unicodedata.normalize("NFKC", whole_characters(response)).casefold().split())
 
 
 def plan_replay(pair: Pair, verdict: Verdict, encoder: PromptEncoder, options: JudgeOptions) -> Plan[Verdict]:
@@ -108,6 +152,11 @@ class _Voting(Rollouts):
         # The model is not asked: nothing in its training says that silence is the worst answer.
         self.is_forfeit = self.marks["unanswered"] and (labels.is_pairwise or labels.scores)
 
+    @property
+    def likely_votes(self) -> int:
+        """A calibrated judge seldom votes on a familiar pair."""
+        return 1 if self.is_tested else max(1, self.votes - 1)
+
     def majority(self) -> Rounds:
         """The paper's protocol. Each round asks for the fewest votes that could settle the majority."""
         if self.is_forfeit:
@@ -119,14 +168,17 @@ class _Voting(Rollouts):
             self.rollouts += yield self._noisy(range(cast, int(min(cast + needed - lead, self.votes))))
         return self._verdict(majority_logits(self._logits()))
 
-    def adaptive(self) -> Rounds:
-        """Each order: early read-outs, then a noise-free rollout to its end, then noisy votes if unsure."""
+    def adaptive(self, every_prompt: Callable[[], tuple[Prompt, ...]] | None = None) -> Rounds:
+        """Early read-outs, first in one order. Then each order to its end, and noisy votes if unsure."""
         if self.is_forfeit or len(set(self.prompts)) < len(self.prompts):
             return self._verdict(None)
-        for early_exit in self.exits_to_try():
-            yield from self.think_until(early_exit.steps)
-            if margin(mean_logits(self._logits())) >= early_exit.margin:
-                return self._verdict(self._calibrated_mean())
+        known = self.prompts
+        for one_order in (True, False):
+            self.prompts = known[:1] if one_order else every_prompt() if every_prompt else known
+            for early_exit in (each for each in self.exits_to_try() if each.one_order == one_order):
+                yield from self.think_until(early_exit.steps)
+                if margin(mean_logits(self._logits())) >= early_exit.margin:
+                    return self._verdict(self._calibrated_mean())
         yield from self.think_until(self.max_steps)
         if self.votes > 1 and margin(mean_logits(self._logits())) < self.vote_margin:
             self.rollouts += yield self._noisy(range(self.votes - 1))
@@ -144,7 +196,8 @@ class _Voting(Rollouts):
         return self._verdict(majority_logits(self._logits()) if is_paper else self._calibrated_mean())
 
     def _calibrated_mean(self) -> Logits:
-        return [self.exit_scale() * logit for logit in mean_logits(self._logits())]
+        scale = self.exit_scale(one_order=self.settings.labels.is_pairwise and len(self.rollouts) == 1)
+        return [scale * logit for logit in mean_logits(self._logits())]
 
     def _noisy(self, votes: range) -> list[RolloutRequest]:
         prompt_keys = [draw_key(self.options.seed, prompt) for prompt in self.prompts]

@@ -41,6 +41,7 @@ _SET_ELSEWHERE = {
 }
 _WITHOUT_EFFECT_ON_WEIGHTS = (
     "activation_checkpointing",
+    "compile_layers",
     "dataloader_num_workers",
     "ddp_bucket_cap_mb",
     "ddp_find_unused_parameters",
@@ -48,6 +49,7 @@ _WITHOUT_EFFECT_ON_WEIGHTS = (
     "health_examples",
     "log_level",
     "logging_steps",
+    "max_pass_tokens",
     "per_device_eval_batch_size",
     "report_to",
     "run_name",

@@ -41,7 +41,8 @@ class ScriptedBackend:
 
     def _rollout(self, request):
         assert any(
-            request.prompt in plan.prompts and request.max_steps <= plan.max_steps for plan in self._plans
+            len(request.prompt) <= plan.prompt_tokens and request.max_steps <= plan.max_steps
+            for plan in self._plans
         )
         steps = min(max(self.length, request.min_steps), request.max_steps)
         text = task_tokenizer().decode(request.prompt[:-1])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -6,7 +8,7 @@ from latentgrm.data import task
 from latentgrm.data.records import parse_record
 from latentgrm.evaluation.scoring import wilson_interval
 from latentgrm.judging.calibration import calibrate, choose_exits, choose_vote_margin, fit_scale
-from latentgrm.protocol import Pair
+from latentgrm.protocol import Familiarity, Pair, draw_key
 from tests.judging.scripted import larger_number, scripted_judge
 
 CANDIDATES = [0, 4, 8, 12]
@@ -20,12 +22,17 @@ def simulate(count, seed):
     return signal + rng.normal(size=signal.shape)
 
 
+def exits_of(support, allowance=5):
+    """The whole thought takes 16 steps, and is always right."""
+    steps, support = [*CANDIDATES, 16], np.column_stack([support, np.ones(len(support))])
+    costs = np.broadcast_to(50.0 + 5 * np.array(steps), support.shape)
+    return choose_exits(support, costs, costs < costs.max(), [(False, count) for count in steps], allowance)
+
+
 def test_exits_keep_their_promise_on_new_pairs():
     harm, steps = [], []
     for seed in range(30):
-        exits = choose_exits(
-            simulate(999, seed), np.ones(999, bool), np.full(999, 16.0), CANDIDATES, allowance=5
-        )
+        exits = exits_of(simulate(999, seed))
         unseen = simulate(4000, 100 + seed)
         support, taken = np.ones(4000), np.full(4000, 16)
         for early_exit in reversed(exits):
@@ -52,7 +59,7 @@ def test_a_hundred_right_verdicts_give_odds_of_about_a_hundred_to_one():
 
 def test_read_outs_that_tell_nothing_give_no_exit():
     noise = np.random.default_rng(0).normal(size=(1000, 4))
-    assert choose_exits(noise, np.ones(1000, bool), np.full(1000, 16.0), CANDIDATES, allowance=5) == ()
+    assert exits_of(noise) == ()
 
 
 def test_votes_are_spent_only_where_they_helped():
@@ -80,6 +87,32 @@ def test_a_pair_counts_once_however_often_and_in_whichever_order_it_comes():
 
     assert calibration(8, copies=3) is None
     assert calibration(9, copies=3).early_exits == calibration(9, copies=0).early_exits != ()
+
+
+@pytest.mark.parametrize(("bias", "orders"), [(0, [1, 1, 1]), (10, [2, 2, 1]), (1000, [2, 2, 2])])
+def test_the_second_order_is_read_only_where_position_could_decide(bias, orders):
+    def script(shown, request, steps):
+        return larger_number(shown, request, steps) + bias
+
+    source, row = scripted_judge(script).source, {"instruction": "Pick.", "response_b": "0", "rubric": "Big."}
+    records = [parse_record(row | {"response_a": str(gap), "winner": "A"}) for gap in range(1, 200)]
+    calibration = replace(
+        calibrate(records, source.encoder, source.backend, 6, 0.005), familiarity=Familiarity()
+    )
+    judge = scripted_judge(script, calibration=calibration, top_k=2)
+    # Shown second, these responses look worse than they are.
+    late = [gap for gap in range(2, 200) if draw_key(str(gap)) > draw_key("0")]
+    rows = [row | {"response_a": str(gap)} for gap in (*late[:2], late[-1])]
+    verdicts = judge.compare_many(rows)
+    assert [(each.winner, each.rollouts) for each in verdicts] == [("A", count) for count in orders]
+    mirrored = judge.compare_many(
+        each | {"response_a": "0", "response_b": each["response_a"]} for each in rows
+    )
+    assert [1 - each.p_a for each in mirrored] == pytest.approx([each.p_a for each in verdicts])
+    replayed = judge.replay_many(rows, judge.compare_many(rows, trajectories=True))
+    assert [each.p_a for each in replayed] == pytest.approx([each.p_a for each in verdicts])
+    assert {each.rollouts for each in judge.compare_many(rows, early_stop=False, votes=1)} == {2}
+    assert judge.compare("Pick.", "7", "7", "Big.").p_a == 0.5
 
 
 def test_votes_are_tried_only_where_they_could_help():

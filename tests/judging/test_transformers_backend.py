@@ -225,11 +225,10 @@ def test_a_length_that_rescales_positions_is_refused():
 
 
 def test_verdicts_of_several_rounds_match_the_plain_ones(tokenizer, monkeypatch):
-    calibration = Calibration(
-        (EarlyExit(0, 0.5), EarlyExit(2, 0.3)), vote_margin=0.1, familiarity=Familiarity()
-    )
+    exits = EarlyExit(0, 1.0, one_order=True), EarlyExit(1, 0.5), EarlyExit(2, 0.3)
+    calibration = Calibration(exits, vote_margin=0.1, familiarity=Familiarity())
     model, settings = random_backbone(), task_settings(max_steps=4, calibration=calibration)
-    records = list(task.generate_records(10, seed=1))
+    records = list(task.generate_records(24, seed=1))
     moves = record_calls(monkeypatch, KVCache, "copy_rows")
     fast, plain = (
         LatentJudge(LocalSource(PromptEncoder(tokenizer, settings), backend(model, settings))).compare_many(
@@ -271,10 +270,47 @@ def test_memory_follows_the_budget_and_not_the_input(as_one_plan, monkeypatch):
         assert 512 < largest / (2 * 2 * 16 * 4) <= 1024
 
 
-def test_a_round_beyond_its_plan_is_an_error():
-    plan = single_round([RolloutRequest(prompt=(1, 2), max_steps=2)] * 2)
-    with pytest.raises(ValueError, match="more than its plan"):
-        TransformersBackend(tiny_model(), SETTINGS).run([replace(plan, width=1)])
+@pytest.mark.parametrize("budget", [None, 1, 64, 200])
+def test_a_round_beyond_its_plan_is_run_all_the_same(budget):
+    def plans():
+        def rounds(first, *later):
+            made = yield first[:1]
+            going_on = replace(first[0], prefix=made[0].trajectory, max_steps=7, min_steps=7)
+            for requests in ([going_on], *later):
+                made = made + (yield requests)
+            return made
+
+        lists = random_plans(18, seed=3)
+        return [Plan((lists[n][0].prompt,), 1, 7, rounds(*lists[n : n + 3])) for n in range(0, 18, 3)]
+
+    model = tiny_model()
+    fast, plain = (
+        [rollout for made in backend.run(plans()) for rollout in made]
+        for backend in (
+            TransformersBackend(model, SETTINGS, token_budget=budget),
+            PlainBackend(model, SETTINGS),
+        )
+    )
+    assert_same(fast, plain)
+
+
+def test_a_waiting_plan_takes_the_row_of_one_that_finishes(monkeypatch):
+    plans = [[RolloutRequest(prompt=(7, 8, 9), max_steps=n, min_steps=n)] for n in [12, *[2] * 6]]
+    backend = TransformersBackend(tiny_model(), SETTINGS)
+    backend.scheduler = replace(backend.scheduler, max_rollouts=3)
+    steps = record_calls(monkeypatch, Decoder, "logits")
+    backend.run([replace(single_round(requests), max_steps=12) for requests in plans])
+    assert [len(inputs) for _, inputs, *_ in steps] == [3] * 15
+
+
+def test_a_rollout_that_goes_on_keeps_its_latents_in_the_cache(monkeypatch):
+    def rounds():
+        (first,) = yield [request := RolloutRequest(prompt=(1, 2, 3), max_steps=3, min_steps=5)]
+        yield [replace(request, max_steps=5, prefix=first.trajectory)]
+
+    reads = record_calls(monkeypatch, Decoder, "prefill")
+    TransformersBackend(tiny_model(), SETTINGS).run([Plan(((1, 2, 3),), 1, 5, rounds())])
+    assert [len(inputs) for _, inputs, *_ in reads] == [2]
 
 
 def test_a_model_in_training_is_used_as_it_is_and_left_as_it_was():
@@ -324,8 +360,14 @@ def assert_close_when_replayed(backend, plans, expected):
     assert (got - wanted).norm() < 0.05 * wanted.norm()
 
 
-def test_loading_keeps_the_dtype_and_names_bad_options(tmp_path):
+def test_loading_keeps_a_fast_dtype_and_names_bad_options(tmp_path, monkeypatch):
     tiny_model().bfloat16().save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": False})
+    assert TransformersBackend.load(tmp_path, SETTINGS, device="cpu").model.dtype == torch.float32
+    assert (
+        TransformersBackend.load(tmp_path, SETTINGS, device="cpu", dtype="auto").model.dtype == torch.bfloat16
+    )
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     assert TransformersBackend.load(tmp_path, SETTINGS, device="cpu").model.dtype == torch.bfloat16
     backend = TransformersBackend.load(tmp_path, SETTINGS, device="cpu", dtype="float32")
     assert backend.model.dtype == torch.float32
@@ -358,7 +400,7 @@ def test_one_compiled_layer_serves_every_depth_and_shape(monkeypatch):
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: real(function, backend=count, **options)
     )
-    monkeypatch.setattr(decoder, "_compiled", decoder.cache(decoder._compiled.__wrapped__))
+    monkeypatch.setattr(decoder, "_compiled_forward", decoder.cache(decoder._compiled_forward.__wrapped__))
     assert_matches_plain(TransformersBackend(tiny_model(), SETTINGS, compile=True), random_plans(6))
     assert len(graphs) == 1
 

@@ -81,8 +81,9 @@ def test_stage2_equals_the_equations(tmp_path, tokenizer, use_lora, early_readou
 
 @pytest.mark.parametrize("stage", ["anchor", "encoder", "decoder", "joint", "stage2"])
 def test_a_step_does_not_depend_on_batching_or_checkpointing(tmp_path, stage):
-    def step(size, accumulation, checkpointing=False):
+    def step(size, accumulation, checkpointing=False, budget=None):
         fields = ONE_PLAIN_STEP | {
+            "max_pass_tokens": budget,
             "per_device_train_batch_size": size,
             "gradient_accumulation_steps": accumulation,
             "activation_checkpointing": checkpointing,
@@ -98,7 +99,8 @@ def test_a_step_does_not_depend_on_batching_or_checkpointing(tmp_path, stage):
         return moves, loss
 
     whole = step(5, 1)
-    for split in (step(1, 5), step(2, 3), step(3, 2, checkpointing=True)):  # Also uneven: 2 + 2 + 1.
+    regrouped = step(2, 3, checkpointing=True, budget=40)
+    for split in (step(1, 5), step(2, 3), step(3, 2, checkpointing=True), regrouped):  # Uneven: 2 + 2 + 1.
         torch.testing.assert_close(split, whole, atol=1e-5, rtol=1e-4)
 
 

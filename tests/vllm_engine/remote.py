@@ -28,7 +28,7 @@ def greedy_tokens(judge, prompt, max_tokens):
 def token_ids_in_engine(judge, request):
     """The ids that stand in the engine for a rollout's prompt and latents. It leaves the cache empty."""
     backend = judge.source.backend
-    (output,) = backend.llm.generate(*to_engine(request, backend.settings), use_tqdm=False)
+    (output,) = backend.llm.generate(*to_engine(request), use_tqdm=False)
     assert backend.llm.reset_prefix_cache()
     return (*output.prompt_token_ids, *output.outputs[0].token_ids)
 
@@ -38,10 +38,10 @@ def roll_beside_ordinary_requests(judge, requests):
     from vllm import SamplingParams
 
     backend = judge.source.backend
-    prompts, params = zip(*(to_engine(request, backend.settings) for request in requests), strict=True)
+    prompts, params = zip(*(to_engine(request) for request in requests), strict=True)
     ordinary = [SamplingParams(max_tokens=3, logprobs=15), SamplingParams(max_tokens=6, ignore_eos=True)]
     outputs = backend.llm.generate([*prompts, *prompts[:2]], [*params, *ordinary], use_tqdm=False)
-    return [from_engine(*pair, backend.settings) for pair in zip(requests, outputs, strict=False)]
+    return [from_engine(output, backend.settings) for output in outputs[: len(requests)]]
 
 
 def with_preemption(judge, period, function, *args):

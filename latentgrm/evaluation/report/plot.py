@@ -49,6 +49,10 @@ def plot_results(results: Sequence[Result], path: str | PathLike[str]) -> None:
             axes.set_xlabel(title)
     handles = figure.axes[0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside lower center", ncols=3, frameon=False)
+    save_plot(figure, path)
+
+
+def save_plot(figure: Any, path: str | PathLike[str]) -> None:
     with replacing(path, _is_plot) as file:
         figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=110, metadata={"Creator": _MAKER})
 

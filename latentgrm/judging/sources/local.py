@@ -11,12 +11,12 @@ from latentgrm.errors import InputError, all_or_raise, attempt, for_sound_items
 from latentgrm.judging.grading import plan_grade, rubric_parts
 from latentgrm.judging.identity import judge_identity
 from latentgrm.judging.plan import Backend, Plan, T
-from latentgrm.judging.voting import check_pair, plan_replay, plan_verdict, shown_pairs
+from latentgrm.judging.voting import check_pair, likely_pairs, plan_replay, plan_verdict
 from latentgrm.protocol import JudgeOptions, Pair, Verdict
 
 
 class LocalSource:
-    _shown: Any = staticmethod(shown_pairs)
+    _shown: Any = staticmethod(likely_pairs)
     _plan: Any = staticmethod(plan_verdict)
 
     def __init__(self, encoder: PromptEncoder, backend: Backend, name: str | None = None) -> None:

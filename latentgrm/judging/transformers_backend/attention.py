@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 _QUERY_BLOCK = 128
+_FEW_QUERIES = 8
+"""On a CPU, the fused kernel gains nothing for so few, in any dtype."""
 
 
 def _prefers_products(grid: Tensor) -> bool:
@@ -22,8 +24,9 @@ def _prefers_products(grid: Tensor) -> bool:
 
 def _attend_by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     """All are [batch, length, size]."""
-    # Scores are rounded to bfloat16 here. Taking one key from all removes their common offset first.
-    return torch.baddbmm(mask, queries, (keys - keys[:, :1]).mT, alpha=scale).softmax(-1) @ values
+    if keys.dtype != torch.float32:  # Scores are rounded here, so their common offset goes first.
+        keys = keys - keys[:, :1]
+    return torch.baddbmm(mask, queries, keys.mT, alpha=scale).softmax(-1) @ values
 
 
 def _in_words(tensor: Tensor) -> Tensor:
@@ -63,18 +66,18 @@ class KVCache:
 
 @dataclass
 class ForwardPass:
-    """One call of the model, on `rows` of the cache as far as `columns`."""
+    """One call of the model, on `rows` of the cache (the first ones, or any) as far as `columns`."""
 
     cache: KVCache
-    rows: slice
+    rows: slice | Tensor
     columns: int
     num_queries: int
-    row: Tensor  # [N], counted from the first of `rows`
+    row: Tensor  # [N], an index into `rows`
     column: Tensor  # [N]
     query_index: Tensor  # [N]
 
     def __post_init__(self) -> None:
-        self._cache_row = self.row + self.rows.start if self.rows.start else self.row
+        self._cache_row = self.row if isinstance(self.rows, slice) else self.rows[self.row]
         self._masks: dict[tuple[int | None, ...], Tensor] = {}
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> None:
@@ -145,17 +148,19 @@ class PrefillPass(ForwardPass):
 
 @dataclass
 class DecodePass(ForwardPass):
-    """Rollouts. After a row's prompt, its columns go to each of its `num_samples` rollouts in turn."""
+    """Rollouts. After a row's prompt, its columns go to each of its rollouts in turn."""
 
-    num_samples: int
     starts: Tensor  # [R]: the first column after the prompt
+    strides: Tensor  # [R]: the number of rollouts
+    has_votes: bool
+    """Whether any row has several."""
 
     def _attend_grid(
         self, grid: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
     ) -> Tensor:
         # All votes and all heads of a group are queries of one head, so a key is read from memory once.
         queries, (_, heads, _, group, _) = grid.flatten(2, 3), grid.shape
-        products = _prefers_products(grid)
+        products = _prefers_products(grid) or (grid.device.type == "cpu" and queries.shape[2] <= _FEW_QUERIES)
         if (key := (window, heads, group)) not in self._masks:
             mask = _additive(self._visible(window), grid)[:, None, :, None]
             self._masks[key] = (
@@ -171,13 +176,13 @@ class DecodePass(ForwardPass):
 
     def _visible(self, window: int | None) -> Tensor:
         """[R, S, C]: a query sees its prompt and its own rollout so far. Padding sees the prompt."""
-        starts = self.starts[:, None, None]
+        starts, strides = self.starts[:, None, None], self.strides[:, None, None]
         own = self.starts.new_zeros(len(self.starts), self.num_queries)
         own[self.row, self.query_index] = self.column - self.starts[self.row]
         own, other = own[..., None], torch.arange(self.columns, device=own.device) - starts
-        visible = (other < 0) | ((other <= own) & (other % self.num_samples == own % self.num_samples))
+        visible = other <= own
+        if self.has_votes:
+            visible &= (other < 0) | (other % strides == own % strides)
         if window:
-            visible &= (
-                torch.where(other < 0, other, other // self.num_samples) > own // self.num_samples - window
-            )
+            visible &= torch.where(other < 0, other, other // strides) > own // strides - window
         return visible

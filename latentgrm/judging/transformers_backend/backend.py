@@ -5,9 +5,9 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Sequence
+from copy import copy
 from functools import partial
 from importlib.util import find_spec
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,9 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM
 
 from latentgrm.errors import InputError, all_or_raise, attempt
-from latentgrm.judging.plan import Plan, Rollout, RolloutRequest, T, run_in_rounds, single_round
+from latentgrm.judging.plan import ENGINE_WINDOW, Plan, Progress, T, run_in_rounds
 from latentgrm.judging.transformers_backend.batch import Batch
-from latentgrm.judging.transformers_backend.batching import CPU_SCHEDULER, GPU_SCHEDULER, Budget, Shape
+from latentgrm.judging.transformers_backend.batching import CPU_SCHEDULER, GPU_SCHEDULER, Budget
 from latentgrm.judging.transformers_backend.decoder import Decoder, UnsharableError, evaluating
 from latentgrm.judging.transformers_backend.graphs import GraphRunner
 from latentgrm.judging.transformers_backend.labels import exact_labels
@@ -64,10 +64,20 @@ def triton_can_build() -> bool:
     return bool(find_spec("triton")) and any(map(shutil.which, compilers)) and header.exists()
 
 
+def is_fast_on_cpu(dtype: torch.dtype) -> bool:
+    """Without instructions for them, 16-bit products are several times slower than float32 ones."""
+    needs = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("amx_fp16", "fp16_arith")}
+    return dtype not in needs or any(map(torch.cpu.get_capabilities().get, needs[dtype]))
+
+
+def free_gpu_bytes(device: torch.device) -> int:
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
 def _default_budget(decoder: Decoder) -> int:
     if (device := decoder.device).type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        room = 0.6 * (torch.cuda.mem_get_info(device)[0] + unused)
+        room = 0.6 * free_gpu_bytes(device)
     else:
         room = max(2**30, sum(weight.nbytes for weight in decoder.model.parameters()) / 4)
     # Rounded down coarsely, so that small changes in free memory leave the batches as they were.
@@ -118,7 +128,7 @@ class TransformersBackend:
         device: str | torch.device | None = None,
         **options: Any,
     ) -> "TransformersBackend":
-        """Open a checkpoint: by default in its own dtype, on a GPU if there is one, with `best_options`."""
+        """Open a checkpoint: by default on a GPU if there is one, with `best_options`, in a fast dtype."""
         _check_options(**options)
         if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
             raise InputError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
@@ -134,6 +144,8 @@ class TransformersBackend:
             raise InputError(f"cannot load the weights of {path}: {error}") from None
         if missing := report["missing_keys"]:  # Transformers would leave them random.
             raise InputError(f"{path} lacks {len(missing)} of its weights, such as {min(missing)}")
+        if dtype is None and device.type == "cpu" and not is_fast_on_cpu(model.dtype):
+            model = model.float()
         return cls(model.to(device), settings, **(cls.best_options(model) | options))
 
     @staticmethod
@@ -144,8 +156,23 @@ class TransformersBackend:
         static = static and not has_experts(model) and not _rope_limit(model)
         return {"cuda_graphs": static, "compile": static and triton_can_build()}
 
+    def with_settings(self, settings: JudgeSettings) -> "TransformersBackend":
+        """On the same model, with the same options."""
+        other = copy(self)
+        other.settings = settings
+        return other
+
+    @property
+    def window(self) -> int:
+        """On a CPU, a large model would take many minutes for a window that a small one needs."""
+        return (
+            ENGINE_WINDOW
+            if self.model.device.type != "cpu"
+            else min(max(64, 2**32 // self.model.num_parameters()), 1024)
+        )
+
     def check(self, plan: Plan[Any]) -> None:
-        longest = Shape.of(plan).prompt_tokens + plan.max_steps + len(self.settings.closing_ids)
+        longest = plan.prompt_tokens + plan.max_steps + len(self.settings.closing_ids)
         if self._rope_limit and longest > self._rope_limit:
             raise InputError(
                 f"a prompt and its latents may pass {self._rope_limit:,} tokens, where this model rescales "
@@ -163,22 +190,12 @@ class TransformersBackend:
                 return self._run(self._decoder, Budget(tokens, self.scheduler, self.settings), plans)
 
     def _run(self, decoder: Decoder, budget: Budget, plans: Sequence[Plan[T]]) -> list[T]:
-        results: dict[int, T] = {}
-        for indices, shape in budget.batches(plans):
-            members = [plans[index] for index in indices]
-            if budget.fits(shape):
-                prompts = [prompt for plan in members for prompt in plan.prompts]
-                outcomes = run_in_rounds(members, Batch(decoder, budget, self._graphs, prompts, shape).roll)
-            else:
-                outcomes = run_in_rounds(members, partial(self._roll_in_pieces, decoder, budget))
-            results.update(zip(indices, outcomes, strict=True))
-        return [results[index] for index in range(len(plans))]
-
-    def _roll_in_pieces(
-        self, decoder: Decoder, budget: Budget, requests: list[RolloutRequest]
-    ) -> list[Rollout]:
-        """One round of a plan that is too large to keep. Its prompts are prefilled again for each piece."""
-        pieces = budget.pieces(requests)
-        plans = [single_round([requests[index] for index in piece]) for piece in pieces]
-        rollouts = dict(zip(chain(*pieces), chain(*self._run(decoder, budget, plans)), strict=True))
-        return [rollouts[index] for index in range(len(requests))]
+        progress = Progress(plans)
+        jobs = [
+            job for index in range(len(plans)) for job in budget.jobs(progress, index, progress.start(index))
+        ]
+        while jobs:
+            batch = Batch(decoder, budget, self._graphs, *budget.take_alike(jobs))
+            jobs += batch.run(progress)
+            del batch  # Before the next cache is made.
+        return progress.results()

@@ -1,11 +1,11 @@
-"""Which plans run together, so that memory follows the token budget and not the number of plans."""
+"""Which rollouts run together, so that memory follows the token budget and not the number of plans."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from latentgrm.judging.plan import Plan, RolloutRequest
+from latentgrm.judging.plan import Progress, Prompt, RolloutRequest
 from latentgrm.judging.transformers_backend.buffer import buffer_length
 from latentgrm.protocol import JudgeSettings
 
@@ -27,7 +27,7 @@ class SchedulerConfig:
 
 
 CPU_SCHEDULER = SchedulerConfig(
-    max_num_batched_tokens=2048, max_rollouts=1024, steps_per_rebuild=4, steps_per_sync=1, min_dropped=1
+    max_num_batched_tokens=2048, max_rollouts=512, steps_per_rebuild=4, steps_per_sync=1, min_dropped=1
 )
 GPU_SCHEDULER = SchedulerConfig(
     max_num_batched_tokens=8192, max_rollouts=2048, steps_per_rebuild=40, steps_per_sync=4, min_dropped=128
@@ -40,23 +40,34 @@ def aligned(columns: int) -> int:
 
 
 class Shape(NamedTuple):
-    """The room that some plans take in the KV cache."""
+    """The room in one row of the KV cache."""
 
-    rows: int = 0
-    prompt_tokens: int = 0
-    width: int = 0
-    max_steps: int = 0
-
-    @classmethod
-    def of(cls, plan: Plan[Any]) -> "Shape":
-        return cls(len(plan.prompts), max(map(len, plan.prompts), default=0), plan.width, plan.max_steps)
+    width: int
+    prompt_tokens: int
+    max_steps: int
 
     def joined(self, other: "Shape") -> "Shape":
-        return Shape(self.rows + other.rows, *map(max, self[1:], other[1:]))
+        return Shape(*map(max, self, other))
 
     def columns(self, settings: JudgeSettings) -> int:
         # Each rollout reads the prompt's last token itself.
         return aligned(self.prompt_tokens - 1 + self.width * buffer_length(self.max_steps, settings))
+
+
+@dataclass(frozen=True)
+class Job:
+    """The rollouts of one plan's round that share a prompt, and so a row."""
+
+    plan: int
+    places: list[int]
+    """In the round."""
+    requests: list[RolloutRequest]
+    shape: Shape
+    """With room for the plan's later rounds, if the budget allows."""
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.requests[0].prompt
 
 
 @dataclass(frozen=True)
@@ -65,38 +76,36 @@ class Budget:
     scheduler: SchedulerConfig
     settings: JudgeSettings
 
-    def fits(self, shape: Shape) -> bool:
-        """One rollout always does: it cannot be cut."""
-        rollouts = shape.rows * shape.width
-        return rollouts <= 1 or (
-            rollouts <= self.scheduler.max_rollouts and self._cells(shape) <= self.tokens
-        )
+    def rows(self, shape: Shape) -> int:
+        return min(self.tokens // shape.columns(self.settings), self.scheduler.max_rollouts // shape.width)
 
-    def batches(self, plans: Sequence[Plan[Any]]) -> Iterator[tuple[list[int], Shape]]:
-        """Indices of plans of like length, longest first. A plan that does not fit comes alone."""
-        shapes = [Shape.of(plan) for plan in plans]
-        indices: list[int] = []
-        shape, needed = Shape(), 0
-        for index in sorted(range(len(plans)), key=lambda index: -shapes[index].columns(self.settings)):
-            grown, own = shape.joined(shapes[index]), self._cells(shapes[index])
-            # Every step reads the padding too. Past this much, a new batch is cheaper.
-            if indices and (not self.fits(grown) or self._cells(grown) - needed - own > self.tokens // 4):
-                yield indices, shape
-                indices, grown, needed = [], shapes[index], 0
-            indices.append(index)
-            shape, needed = grown, needed + own
-        if indices:
-            yield indices, shape
+    def jobs(self, progress: Progress[Any], index: int, requests: Sequence[RolloutRequest]) -> Iterator[Job]:
+        """A prompt's rollouts are split if one row cannot hold them. One rollout cannot be cut."""
+        plan, by_prompt = progress.plans[index], defaultdict(list)
+        for place, request in enumerate(requests):
+            by_prompt[request.prompt].append(place)
+        for prompt, places in by_prompt.items():
+            own = Shape(len(places), len(prompt), max(requests[place].max_steps for place in places))
+            shape = own.joined(Shape(plan.width, plan.prompt_tokens, plan.max_steps))
+            while shape.width > 1 and not self.rows(shape):
+                shape = shape._replace(width=shape.width - 1)
+            for first in range(0, len(places), shape.width):
+                piece = places[first : first + shape.width]
+                yield Job(index, piece, [requests[place] for place in piece], shape)
 
-    def pieces(self, requests: Sequence[RolloutRequest]) -> list[list[int]]:
-        """Indices of requests, in groups that have one prompt and fit."""
-        pieces: dict[tuple[Any, ...], list[list[int]]] = defaultdict(lambda: [[]])
-        for index, request in enumerate(requests):
-            alike = pieces[request.prompt, request.max_steps]
-            if not self.fits(Shape(1, len(request.prompt), len(alike[-1]) + 1, request.max_steps)):
-                alike.append([])
-            alike[-1].append(index)
-        return [piece for alike in pieces.values() for piece in alike]
-
-    def _cells(self, shape: Shape) -> int:
-        return shape.rows * shape.columns(self.settings)
+    def take_alike(self, jobs: list[Job]) -> tuple[deque[Job], Shape]:
+        """Remove the jobs for the next cache, longest first. Wide ones wait, as later rounds add to them."""
+        jobs.sort(key=lambda job: (job.shape.width, -job.shape.prompt_tokens, job.plan))
+        shape, needed, count = jobs[0].shape, 0, 0
+        for job in jobs:
+            grown, own = shape.joined(job.shape), job.shape.columns(self.settings)
+            is_like = job.shape.width == jobs[0].shape.width and 3 * own >= 2 * grown.columns(self.settings)
+            # Every step reads the padding too. Past this much, a new cache is cheaper.
+            padding = (count + 1) * grown.columns(self.settings) - needed - own
+            is_cheap = padding <= self.tokens // 4 and count < self.rows(grown)
+            if count and not (self.rows(grown) and (is_like or is_cheap)):
+                break
+            shape, needed, count = grown, needed + own, count + 1
+        taken = deque(jobs[:count])
+        del jobs[:count]
+        return taken, shape

@@ -21,32 +21,38 @@ class RolloutBuffer:
     and `advance` changes it in place without reading it, as a CUDA graph needs.
     """
 
-    def __init__(
-        self, requests: Sequence[RolloutRequest], settings: JudgeSettings, device: torch.device
-    ) -> None:
-        self.settings = settings
-        length = buffer_length(max(request.max_steps for request in requests), settings)
-        token_ids = torch.zeros(len(requests), length, settings.top_k, dtype=torch.long)
-        weights = torch.zeros(token_ids.shape)
-        token_ids[:, 0] = torch.tensor([request.prompt[-1:] for request in requests])
-        weights[:, 0, 0] = 1.0
-        given = [min(len(request.prefix or ()), request.max_steps) for request in requests]
-        for index, (request, steps) in enumerate(zip(requests, given, strict=True)):
-            if request.prefix:
-                token_ids[index, 1 : 1 + steps] = request.prefix.token_ids[:steps]
-                weights[index, 1 : 1 + steps] = request.prefix.weights[:steps]
-        self.token_ids, self.weights = token_ids.to(device), weights.to(device)  # [rollouts, length, K]
-        self.steps = torch.tensor(given, device=device)
-        self.cursor = self.steps.clone()
-        """The index in the buffer of the input to feed next."""
-        self.keys, self.noise_scales, self.min_steps, self.max_steps = (
-            torch.tensor([getattr(request, name) for request in requests], device=device)
-            for name in ("noise_key", "noise_scale", "min_steps", "max_steps")
-        )
-        self.labels = torch.zeros(len(requests), len(settings.readout_ids), device=device)
-        self.ended = torch.zeros(len(requests), dtype=torch.bool, device=device)
-        self.done = self.ended.clone()
+    def __init__(self, slots: int, max_steps: int, settings: JudgeSettings, device: torch.device) -> None:
+        self.settings, self.device = settings, device
+        shape = (slots, buffer_length(max_steps, settings), settings.top_k)
+        self.token_ids = torch.zeros(shape, dtype=torch.long, device=device)
+        self.weights = torch.zeros(shape, device=device)
+        self._integers = torch.zeros(5, slots, dtype=torch.long, device=device)
+        self.cursor, self.steps, self.keys, self.min_steps, self.max_steps = self._integers
+        """The cursor is the index in the buffer of the input to feed next."""
+        self.noise_scales = torch.zeros(slots, device=device)
+        self.labels = torch.zeros(slots, len(settings.readout_ids), device=device)
+        self.ended = torch.zeros(slots, dtype=torch.bool, device=device)
+        self.done = ~self.ended
         self._closing_ids = torch.tensor(settings.closing_ids, device=device)
+        self._one_token = torch.eye(settings.top_k, device=device)[0]
+
+    def load(self, slots: Tensor, requests: Sequence[RolloutRequest]) -> None:
+        rows = [
+            (*[each.given_steps] * 2, each.noise_key, each.min_steps, each.max_steps, each.prompt[-1])
+            for each in requests
+        ]
+        integers, slots = torch.tensor(rows, device=self.device).T, slots.to(self.device)
+        self._integers[:, slots], self.done[slots] = integers[:-1], False
+        scales = [each.noise_scale for each in requests]
+        self.noise_scales[slots] = torch.tensor(scales, dtype=torch.float32, device=self.device)
+        self.token_ids[slots, 0], self.weights[slots, 0] = integers[-1, :, None], self._one_token
+        if given := [each.prefix[: each.max_steps] for each in requests if each.prefix]:
+            index, step = (
+                (torch.arange(self.weights.shape[1], device=self.device) < integers[0, :, None]).nonzero().T
+            )
+            cells = slots[index], 1 + step
+            self.token_ids[cells] = torch.cat([each.token_ids for each in given]).to(self.token_ids)
+            self.weights[cells] = torch.cat([each.weights for each in given]).to(self.weights)
 
     def inputs(self, embed: Callable[[Tensor], Tensor], rollouts: Tensor, cursors: Tensor) -> Tensor:
         return mix(embed, self.token_ids[rollouts, cursors], self.weights[rollouts, cursors])
@@ -69,7 +75,7 @@ class RolloutBuffer:
         cursor, steps = cursor + ~done, steps + thinks
         closing_id = self._closing_ids[cursor - steps - 1]
         self.token_ids[live, cursor] = torch.where(thinks[:, None], step.token_ids, closing_id[:, None])
-        self.weights[live, cursor] = torch.where(thinks[:, None], step.weights, self.weights[0, 0])
+        self.weights[live, cursor] = torch.where(thinks[:, None], step.weights, self._one_token)
         self.ended[live] = torch.where(is_open, step.wants_to_stop, self.ended[live])
         labels = label_logits(logits, settings.readout_ids)
         self.labels[live] = torch.where(self.done[live][:, None], self.labels[live], labels)
@@ -80,12 +86,15 @@ class RolloutBuffer:
         latents = torch.where(self.cursor == self.steps, self.max_steps, self.steps)
         return (latents + len(self._closing_ids) + 1 - self.cursor) * ~self.done
 
-    def rollouts(self) -> list[Rollout]:
-        columns = (self.steps.tolist(), map(tuple, self.labels.tolist()), self.ended.tolist())
-        rollouts, first_label = [], len(self.settings.criterion_ids)
-        for token_ids, weights, steps, logits, ended in zip(
-            self.token_ids.cpu(), self.weights.cpu(), *columns, strict=True
-        ):
-            trajectory = Trajectory(token_ids[1 : 1 + steps].clone(), weights[1 : 1 + steps].clone())
-            rollouts.append(Rollout(trajectory, logits[first_label:], ended, logits[:first_label]))
+    def rollouts(self, slots: Sequence[int]) -> list[Rollout]:
+        chosen = torch.tensor(slots, dtype=torch.long, device=self.device)
+        steps, logits, ended = (each[chosen].tolist() for each in (self.steps, self.labels, self.ended))
+        reach, first_label = 1 + max(steps, default=0), len(self.settings.criterion_ids)
+        token_ids, weights = (each[chosen, 1:reach].cpu().numpy() for each in (self.token_ids, self.weights))
+        rollouts = []
+        for index, (count, own) in enumerate(zip(steps, map(tuple, logits), strict=True)):
+            trajectory = Trajectory(
+                *(torch.from_numpy(each[index, :count].copy()) for each in (token_ids, weights))
+            )
+            rollouts.append(Rollout(trajectory, own[first_label:], ended[index], own[:first_label]))
         return rollouts

@@ -1,8 +1,8 @@
 """A Transformers model, borrowed: its own layers run, with our attention plugged in."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from types import MethodType
 from typing import Any
@@ -63,9 +63,28 @@ def _attention(
 AttentionInterface.register(_NAME, _attention)
 
 
+def layers_of(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 @cache
-def _compiled(layer_class: Any) -> Callable[..., Any]:
-    return torch.compile(layer_class.forward, dynamic=True)
+def _compiled_forward(module_class: Any) -> Callable[..., Any]:
+    return torch.compile(module_class.forward, dynamic=True)
+
+
+@contextmanager
+def compiled(modules: Iterable[Any]) -> Iterator[None]:
+    """Modules of one class share their compiled code. One with a `forward` of its own is left as it is."""
+    plain = [module for module in modules if "forward" not in vars(module)]
+    try:
+        for module in plain:
+            vars(module)["forward"] = MethodType(_compiled_forward(type(module)), module)
+        # Each stage, and each half of Stage 1, is another variant of the same code.
+        with torch._dynamo.config.patch(recompile_limit=32) if plain else nullcontext():
+            yield
+    finally:
+        for module in plain:
+            vars(module).pop("forward", None)
 
 
 @contextmanager
@@ -116,11 +135,7 @@ class Decoder:
         if not token_bytes or (slides and not any(windows)):
             raise UnsharableError("it does not describe its attention to a replacement")
         if compile:
-            self._to_compile = [
-                module
-                for module in model.modules()
-                if isinstance(module, GradientCheckpointingLayer) and "forward" not in vars(module)
-            ]
+            self._to_compile = layers_of(model)
 
     @property
     def device(self) -> torch.device:
@@ -132,9 +147,7 @@ class Decoder:
             stack.enter_context(sdpa_kernel(SDPA_KERNELS))
             stack.callback(setattr, self.config, "_attn_implementation", self.config._attn_implementation)
             self.config._attn_implementation = _NAME
-            for layer in self._to_compile:
-                layer.forward = MethodType(_compiled(layer.__class__), layer)
-                stack.callback(delattr, layer, "forward")
+            stack.enter_context(compiled(self._to_compile))
             yield
 
     def prefill(self, inputs: Tensor, positions: Tensor, forward_pass: ForwardPass) -> None:

@@ -33,7 +33,8 @@ def roll_in_rows(
 def _roll(model: Any, settings: JudgeSettings, requests: list[RolloutRequest]) -> list[Rollout]:
     embed = model.get_input_embeddings()
     device = embed.weight.device
-    buffer, live = RolloutBuffer(requests, settings, device), torch.arange(len(requests), device=device)
+    buffer = RolloutBuffer(len(requests), requests[0].max_steps, settings, device)
+    buffer.load(live := torch.arange(len(requests), device=device), requests)
     prompts = torch.tensor([request.prompt for request in requests], device=device)
     given = buffer.inputs(embed, live[:, None], torch.arange(int(buffer.cursor[0]) + 1, device=device))
     inputs = torch.cat([embed(prompts)[:, :-1], given], 1)
@@ -45,4 +46,4 @@ def _roll(model: Any, settings: JudgeSettings, requests: list[RolloutRequest]) -
             raise InputError(f"{type(model).__name__} cannot be a judge: it returns no Transformers cache")
         buffer.advance(live, output.logits[:, -1])
         inputs = buffer.inputs(embed, live, buffer.cursor)[:, None]
-    return buffer.rollouts()
+    return buffer.rollouts(range(len(requests)))

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -10,7 +9,7 @@ from transformers import AutoConfig
 
 from latentgrm.errors import InputError, ItemError, T, all_or_raise, attempt
 from latentgrm.generation.vllm_environment import start_engine
-from latentgrm.judging.plan import Plan, Rollout, RolloutRequest
+from latentgrm.judging.plan import ENGINE_WINDOW, Plan, Progress, RolloutRequest
 from latentgrm.judging.vllm_backend.requests import (
     Capacity,
     check_length,
@@ -21,17 +20,10 @@ from latentgrm.judging.vllm_backend.requests import (
 from latentgrm.protocol import JudgeSettings
 
 
-@dataclass
-class _Round:
-    """The rollouts that one plan is waiting for."""
-
-    plan_index: int
-    requests: list[RolloutRequest]
-    rollouts: dict[int, Rollout] = field(default_factory=dict)
-
-
 class VllmBackend:
     """Each plan goes on as soon as its own round is done, while its prompts are still in the prefix cache."""
+
+    window = ENGINE_WINDOW
 
     def __init__(self, llm: Any, settings: JudgeSettings) -> None:
         self.llm, self.settings = llm, settings
@@ -53,37 +45,30 @@ class VllmBackend:
         engine = self.llm.llm_engine
         all_or_raise(attempt(self.check, plan) for plan in plans)
         capacity = Capacity.of(engine.vllm_config)
-        waiting = deque(range(len(plans)))
-        running: dict[str, tuple[_Round, int]] = {}
-        results: dict[int, T] = {}
+        waiting, progress = deque(range(len(plans))), Progress(plans)
+        running: dict[str, tuple[int, int]] = {}
 
-        def advance(index: int, outcome: Any) -> None:
-            try:
-                while not (requests := plans[index].rounds.send(outcome)):
-                    outcome = []
-            except StopIteration as finished:
-                results[index] = finished.value
+        def submit(index: int, requests: list[RolloutRequest]) -> None:
+            if not requests:
                 capacity.release(plans[index])
-                return
-            round_ = _Round(index, requests)
             for place, request in enumerate(requests):
                 request_id = f"rollout-{next(self._request_numbers)}"
-                running[request_id] = (round_, place)
+                running[request_id] = index, place
                 try:
-                    engine.add_request(request_id, *to_engine(request, self.settings))
+                    engine.add_request(request_id, *to_engine(request))
                 except VLLMValidationError as error:
                     raise ItemError(index, InputError(str(error))) from None
 
         try:
             while waiting or running:
                 while waiting and capacity.take(plans[waiting[0]]):
-                    advance(waiting.popleft(), None)
+                    submit(index := waiting.popleft(), progress.start(index))
                 for output in engine.step() if running else ():
-                    round_, place = running.pop(output.request_id)
-                    round_.rollouts[place] = from_engine(round_.requests[place], output, self.settings)
-                    if len(round_.rollouts) == len(round_.requests):
-                        advance(round_.plan_index, [made for _, made in sorted(round_.rollouts.items())])
+                    index, place = running.pop(output.request_id)
+                    following = progress.record(index, {place: from_engine(output, self.settings)})
+                    if following is not None:
+                        submit(index, following)
         finally:
             if running:  # After an error or an interrupt, the next call must find the engine empty.
                 engine.abort_request(list(running))
-        return [results[index] for index in range(len(plans))]
+        return progress.results()

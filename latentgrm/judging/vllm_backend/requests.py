@@ -1,36 +1,45 @@
 """What the vLLM backend and the server share: rollouts as requests and back, and the room in an engine."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
 from latentgrm.data.prompt.encoder import OverlongError
 from latentgrm.judging.plan import Plan, Rollout, RolloutRequest
-from latentgrm.latent import Trajectory
+from latentgrm.latent import unpack_latents
 from latentgrm.protocol import JudgeSettings
 
 
-def to_engine(request: RolloutRequest, settings: JudgeSettings) -> tuple[Any, Any]:
+class QuietOutput(NamedTuple):
+    """A rollout in a request's only output. It rides in `kv_transfer_params`, which vLLM passes on unread."""
+
+    latents: bytes
+    ended: bool
+    readout: list[float]
+    """The log-probabilities of the labels, and then of each criterion being met."""
+
+
+def to_engine(request: RolloutRequest) -> tuple[Any, Any]:
     """The prompt and the parameters for an engine's `add_request` or `generate`."""
     # Not at the top: vLLM reads its logging settings at import, and the backend sets those first.
     from vllm.inputs import tokens_input
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-    given = _given_latents(request, settings)
-    arguments = {
+    arguments: dict[str, Any] = {
         "latent": 1,
         "latent_add_marker": 0,
         "latent_min_steps": request.min_steps,
         "latent_max_steps": request.max_steps,
         "latent_noise_scale": request.noise_scale,
         "latent_noise_key": request.noise_key,
-        "latent_prefix_ids": given.token_ids.flatten().tolist(),
-        "latent_prefix_weights": given.weights.flatten().tolist(),
+        "latent_quiet": 1,
     }
+    if request.prefix:
+        given = request.prefix[: request.max_steps]
+        arguments["latent_prefix_ids"] = given.token_ids.flatten().tolist()
+        arguments["latent_prefix_weights"] = given.weights.flatten().tolist()
     params = SamplingParams(
-        logprobs=max(settings.top_k, len(settings.readout_ids)),
-        flat_logprobs=True,
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
         extra_args=arguments,
@@ -39,35 +48,24 @@ def to_engine(request: RolloutRequest, settings: JudgeSettings) -> tuple[Any, An
     return tokens_input(list(request.prompt)), params
 
 
-def from_engine(request: RolloutRequest, output: Any, settings: JudgeSettings) -> Rollout:
-    """Read a finished request: a row for each new latent, one for each closing token, and the labels' row."""
-    (completion,) = output.outputs
-    if completion.finish_reason != "stop":
-        raise RuntimeError(
-            f"vLLM ended a rollout before its verdict, with reason {completion.finish_reason!r}"
-        )
-    count = len(completion.token_ids)
-    token_ids = torch.tensor(completion.logprobs.token_ids[:]).view(count, -1)
-    logprobs = torch.tensor(completion.logprobs.logprobs[:], dtype=torch.float64).view(count, -1)
-    if logprobs.isnan().any():
+def from_engine(output: Any, settings: JudgeSettings) -> Rollout:
+    if (reason := output.outputs[0].finish_reason) != "stop":
+        raise RuntimeError(f"vLLM ended a rollout before its verdict, with reason {reason!r}")
+    latents, ended, readout = QuietOutput(**output.kv_transfer_params)
+    trajectory, logprobs = (
+        unpack_latents(latents, settings.top_k),
+        np.array(readout[: len(settings.readout_ids)]),
+    )
+    if np.isnan(logprobs).any() or np.isnan(trajectory.weights.numpy()).any():
         raise FloatingPointError(
             "The judge's logits are NaN: its weights are damaged, or overflow this dtype."
         )
-    steps, columns = count - len(settings.closing_ids) - 1, slice(1, 1 + settings.top_k)
-    given = _given_latents(request, settings)
-    trajectory = Trajectory(
-        torch.cat([given.token_ids.cpu(), token_ids[:steps, columns]]),
-        torch.cat([given.weights.cpu(), logprobs[:steps, columns].exp().float()]),
+    labels, log_p_met = logprobs[: len(settings.label_ids)], logprobs[len(settings.label_ids) :]
+    logits, criteria = (
+        tuple(each.astype(np.float32).tolist())
+        for each in (labels - labels[-1], log_p_met - np.log(-np.expm1(log_p_met)))
     )
-    sizes = [len(settings.label_ids), len(settings.criterion_ids)]
-    labels, log_p_met = logprobs[-1, 1 : 1 + sum(sizes)].split(sizes)
-    logits, criteria = labels - labels[-1], log_p_met - (-log_p_met.expm1()).log()
-    ended = logprobs[steps, 0].item() == 0
-    return Rollout(trajectory, tuple(logits.float().tolist()), ended, tuple(criteria.float().tolist()))
-
-
-def _given_latents(request: RolloutRequest, settings: JudgeSettings) -> Trajectory:
-    return (request.prefix or Trajectory.from_lists([], [], settings.top_k))[: request.max_steps]
+    return Rollout(trajectory, logits, ended, criteria)
 
 
 def tokens_after_prompt(max_steps: int, settings: JudgeSettings) -> int:
@@ -81,7 +79,7 @@ def default_model_len(config: Any, settings: JudgeSettings) -> int:
 
 
 def check_length(plan: Plan[Any], settings: JudgeSettings, max_model_len: int) -> None:
-    needed = max(map(len, plan.prompts)) + tokens_after_prompt(plan.max_steps, settings)
+    needed = plan.prompt_tokens + tokens_after_prompt(plan.max_steps, settings)
     if needed > max_model_len:
         raise OverlongError(
             f"prompt and steps take up to {needed:,} tokens; vLLM's max_model_len is {max_model_len:,}"

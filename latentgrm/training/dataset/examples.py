@@ -24,7 +24,7 @@ from latentgrm.judging.grading import rubric_parts
 from latentgrm.judging.plan import Rollout
 from latentgrm.judging.pooling import softmax, support
 from latentgrm.judging.voting import judged_text
-from latentgrm.latent import Trajectory
+from latentgrm.latent import Trajectory, upload
 from latentgrm.protocol import JudgeOptions, JudgeSettings, Pair, draw_key
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def joined(trajectories: Sequence[Trajectory], device: torch.device | None = Non
     """All their latents, end to end."""
     token_ids = torch.cat([trajectory.token_ids for trajectory in trajectories])
     weights = torch.cat([trajectory.weights for trajectory in trajectories])
-    return Trajectory(token_ids.to(device), weights.to(device))
+    return Trajectory(*(upload(each, device or each.device) for each in (token_ids, weights)))
 
 
 def collate(rows: Sequence[dict[str, Any]]) -> dict[str, list[Example]]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from latentgrm.errors import InputError
-from latentgrm.latent import Trajectory, label_logits, mix, top_k_weights
+from latentgrm.latent import Trajectory, label_logits, mix, top_k_weights, upload
 from latentgrm.protocol import JudgeSettings
 from latentgrm.training.dataset.examples import Example, answer_ids, chunk_sizes, joined
 from latentgrm.training.judge_folder import merged
@@ -117,7 +117,7 @@ class TraceAutoencoder(nn.Module):
             slots, head.weight.detach(), None if head.bias is None else head.bias.detach()
         )
         # A latent led by the end marker would teach the judge to stop too early.
-        end = torch.tensor([self.settings.end_id], device=logits.device)
+        end = upload(torch.tensor([self.settings.end_id]), logits.device)
         token_ids, log_weights = top_k_weights(logits.index_fill(1, end, -torch.inf), self.settings.top_k)
         parts = zip(token_ids.split(list(counts)), log_weights.exp().split(list(counts)), strict=True)
         return Encoded([Trajectory(*part) for part in parts], logits)
@@ -127,7 +127,9 @@ class TraceAutoencoder(nn.Module):
         sizes = chunk_sizes(examples)
         tokens = torch.tensor(list(chain.from_iterable(example.trace_ids for example in examples)))
         slots = torch.repeat_interleave(torch.tensor(sizes))
-        per_token = -logits.float().log_softmax(-1)[slots, tokens]
+        per_token = -logits.float().log_softmax(-1)[
+            upload(slots, logits.device), upload(tokens, logits.device)
+        ]
         return row_means(row_means(per_token, sizes), [len(example.boundaries) for example in examples])
 
     def reconstruction_loss(

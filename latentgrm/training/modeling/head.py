@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from trl.kernels import ChunkedLogProbFunction
 
+from latentgrm.latent import upload
+
 _VOCABULARY_TILE = 8192
 _KERNEL = signature(ChunkedLogProbFunction.forward)
 
@@ -32,9 +34,9 @@ def log_probs(model: Any, hidden: Tensor, token_ids: Tensor) -> Tensor:
 def row_means(values: Tensor, counts: Sequence[int], weights: Tensor | None = None) -> Tensor:
     """The mean [rows] of each row's share of `values` [sum of counts], under `weights` of the same shape."""
     if weights is not None:
-        weights = weights.to(values.device)
+        weights = upload(weights, values.device)
         return row_means(values * weights, counts) / row_means(weights, counts)
-    sizes = torch.tensor(counts, device=values.device)
+    sizes = upload(torch.tensor(counts), values.device)
     owners = torch.repeat_interleave(sizes, output_size=len(values))
     return values.new_zeros(len(counts)).index_add(0, owners, values) / sizes
 
@@ -43,6 +45,6 @@ def cross_entropy(
     model: Any, hidden: Sequence[Tensor], targets: Sequence[Sequence[int]], weights: Tensor | None = None
 ) -> Tensor:
     """Each row's mean cross-entropy [rows], where the last of `hidden[row]` predict `targets[row]`."""
-    flat_targets = torch.tensor(list(chain.from_iterable(targets)), device=hidden[0].device)
+    flat_targets = upload(torch.tensor(list(chain.from_iterable(targets))), hidden[0].device)
     predictors = torch.cat([states[-len(target) :] for states, target in zip(hidden, targets, strict=True)])
     return row_means(-log_probs(model, predictors, flat_targets), list(map(len, targets)), weights)

@@ -6,19 +6,20 @@ mask, so trunks run on the causal attention kernel.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from latentgrm.errors import InputError
-from latentgrm.judging.transformers_backend.decoder import SDPA_KERNELS, evaluating
+from latentgrm.judging.transformers_backend.decoder import evaluating
+from latentgrm.latent import upload
+from latentgrm.training.modeling.attention import Layout, attend
 from latentgrm.training.modeling.backbones import check_backbone
 
 SOFT = -1
@@ -49,28 +50,16 @@ class PackedRow:
             positions.extend(range(first, first + len(branch.token_ids)))
         return positions
 
-    def branch_mask(self, device: torch.device) -> Tensor | None:
-        """[1, 1, branch tokens, all tokens], true where attention is allowed."""
+    def branch_mask(self) -> Tensor | None:
+        """[branch tokens, all tokens], true where attention is allowed."""
         if not self.branches:
             return None
         per_token = [
             (index, branch.reach) for index, branch in enumerate(self.branches) for _ in branch.token_ids
         ]
-        owner, reach = torch.tensor(per_token, device=device).unbind(1)
-        sees_trunk = torch.arange(len(self.trunk), device=device) < reach[:, None]
-        return torch.cat([sees_trunk, (owner == owner[:, None]).tril()], dim=1)[None, None]
-
-
-@dataclass
-class _Layout:
-    lengths: list[int]
-    masks: list[Tensor | None]
-    """For each row's last tokens. The tokens before them are causal."""
-    past: "_Layout | None" = None
-    """An earlier pass whose keys and values come before each row's own."""
-    keeps_states: bool = False
-    states: dict[int, tuple[Sequence[Tensor], Sequence[Tensor]]] = field(default_factory=dict)
-    was_used: bool = False
+        owner, reach = torch.tensor(per_token).unbind(1)
+        sees_trunk = torch.arange(len(self.trunk)) < reach[:, None]
+        return torch.cat([sees_trunk, (owner == owner[:, None]).tril()], dim=1)
 
 
 def use_packed_attention(model: Any) -> None:
@@ -81,7 +70,7 @@ def use_packed_attention(model: Any) -> None:
         plain_logits = model.get_output_embeddings()(model.get_decoder()(token_ids).last_hidden_state)
         if not torch.allclose(model(token_ids).logits.float(), plain_logits.float(), rtol=1e-3, atol=1e-4):
             raise InputError("Backbones whose logits are capped or rescaled cannot be trained.")
-    AttentionInterface.register(_ATTENTION, _attend)
+    AttentionInterface.register(_ATTENTION, attend)
     AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
     model.config._attn_implementation = _ATTENTION
 
@@ -89,7 +78,7 @@ def use_packed_attention(model: Any) -> None:
 def hidden_states(model: Any, rows: Sequence[PackedRow], soft: Tensor) -> list[Tensor]:
     """Each row's last hidden states [tokens, H]: trunk, then branches. `soft` [n, H] fills `SOFT` ids."""
     ids = [row.token_ids() for row in rows]
-    layout = _Layout(list(map(len, ids)), [row.branch_mask(soft.device) for row in rows])
+    layout = Layout(list(map(len, ids)), soft.device, [row.branch_mask() for row in rows])
     return _forward(model, ids, [row.positions() for row in rows], soft, layout)
 
 
@@ -97,15 +86,11 @@ def hidden_states_after(
     model: Any, prompts: Sequence[Sequence[int]], rests: Sequence[Sequence[int]], soft: Tensor
 ) -> list[Tensor]:
     """Hidden states of each rest, following its prompt. No gradient passes through the prompts."""
-    past = _Layout(list(map(len, prompts)), [None] * len(prompts), keeps_states=True)
+    past = Layout(list(map(len, prompts)), soft.device, keeps_states=True)
     with torch.no_grad():
         _forward(model, prompts, [range(length) for length in past.lengths], soft[:0], past)
     spans = [range(len(prompt), len(prompt) + len(rest)) for prompt, rest in zip(prompts, rests, strict=True)]
-    masks: list[Tensor | None] = [
-        torch.ones(1, 1, len(span), span.stop, dtype=torch.bool, device=soft.device).tril(span.start)
-        for span in spans
-    ]
-    return _forward(model, rests, spans, soft, _Layout(list(map(len, rests)), masks, past))
+    return _forward(model, rests, spans, soft, Layout(list(map(len, rests)), soft.device, past=past))
 
 
 def _forward(
@@ -113,13 +98,18 @@ def _forward(
     ids: Sequence[Sequence[int]],
     positions: Sequence[Sequence[int]],
     soft: Tensor,
-    layout: _Layout,
+    layout: Layout,
 ) -> list[Tensor]:
     flat_ids, flat_positions = (
-        torch.tensor(list(chain.from_iterable(lists)), device=soft.device) for lists in (ids, positions)
+        torch.from_numpy(np.fromiter(chain.from_iterable(lists), np.int64)) for lists in (ids, positions)
     )
-    embeddings = model.get_input_embeddings()(flat_ids.clamp(min=0))
-    embeddings = embeddings.masked_scatter((flat_ids == SOFT)[:, None], soft.to(embeddings.dtype))
+    flat_ids, flat_positions, soft_places = (
+        upload(each, soft.device)
+        for each in (flat_ids.clamp(min=0), flat_positions, (flat_ids == SOFT).nonzero()[:, 0])
+    )
+    embeddings = model.get_input_embeddings()(flat_ids)
+    soft = soft.to(embeddings.dtype).reshape(len(soft_places), embeddings.shape[1])
+    embeddings = embeddings.index_copy(0, soft_places, soft)
     output = model.get_decoder()(
         inputs_embeds=embeddings[None],
         position_ids=flat_positions[None],
@@ -130,41 +120,3 @@ def _forward(
     if not layout.was_used:
         raise InputError(f"{model.config.model_type} backbones do not use Transformers' attention interface.")
     return list(output.last_hidden_state[0].split(layout.lengths))
-
-
-def _attend(
-    module: Any,
-    query: Tensor,  # [1, heads, tokens, head size], like key and value
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    packed_layout: _Layout | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:
-    def attend(*tensors: Tensor | None) -> Tensor:
-        return sdpa_attention_forward(module, *tensors, **kwargs)[0]  # [1, tokens, heads, head size]
-
-    if (layout := packed_layout) is None:
-        return attend(query, key, value, attention_mask), None
-    layout.was_used = True
-    queries, keys, values = (states.split(layout.lengths, dim=2) for states in (query, key, value))
-    if layout.keeps_states:
-        layout.states[module.layer_idx] = (keys, values)
-    if layout.past:
-        keys, values = (
-            [torch.cat(parts, dim=2) for parts in zip(past, own, strict=True)]
-            for past, own in zip(layout.past.states[module.layer_idx], (keys, values), strict=True)
-        )
-    window = kwargs.get("sliding_window")
-    if window and (longest := max(row.shape[2] for row in keys)) > window:
-        raise InputError(f"A row of {longest} tokens exceeds the backbone's sliding window of {window}.")
-    outputs = []
-    with sdpa_kernel(SDPA_KERNELS):
-        for q, k, v, mask in zip(queries, keys, values, layout.masks, strict=True):
-            if mask is None:
-                outputs.append(attend(q, k, v, None))
-                continue
-            if causal := q.shape[2] - mask.shape[2]:
-                outputs.append(attend(q[:, :, :causal], k[:, :, :causal], v[:, :, :causal], None))
-            outputs.append(attend(q[:, :, causal:], k, v, mask))
-    return torch.cat(outputs, dim=1), None

@@ -1,11 +1,10 @@
 """What our trainers add to TRL's `SFTTrainer`: examples, per-example losses and sharded validation."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial, wraps
-from itertools import islice
 from math import ceil
 from statistics import fmean
 from typing import Any, NoReturn, TypeVar
@@ -14,7 +13,6 @@ import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
 from peft import PeftConfig
-from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.data import DataLoader
@@ -29,13 +27,13 @@ from latentgrm.chunking.chunker import Method
 from latentgrm.data.markers import fit_settings
 from latentgrm.data.prompt.encoder import PromptEncoder
 from latentgrm.errors import InputError
-from latentgrm.launching.cluster_trainer import ClusterTrainer
 from latentgrm.launching.processes import on_main_process, own_share
 from latentgrm.protocol import CONFIG_KEY, LOCAL_CODE_ONLY, JudgeSettings
 from latentgrm.training.dataset.examples import Example, batches, collate, from_records, with_traces
 from latentgrm.training.dataset.surprise import Surprise
 from latentgrm.training.dataset.trace_rewards import Reward, resample_by_reward
 from latentgrm.training.modeling.autoencoder import TraceAutoencoder
+from latentgrm.training.trainers.passes import PassTrainer, counted
 
 T = TypeVar("T")
 
@@ -66,10 +64,16 @@ class LatentConfig(SFTConfig):
     Args:
         reward_temperature: How evenly `reward_funcs` weight a pair's traces. 0 keeps the best.
         surprise_weight: How much more a token of a trace counts if the words before do not give it away.
+        max_pass_tokens: A step's examples are regrouped into passes of at most so many tokens, and only a
+            longer one is checkpointed. By default, as many as a GPU has room for. On a CPU, and always
+            under FSDP2 and ZeRO, each batch is one pass.
+        compile_layers: Whether training steps run compiled. By default on a GPU, unless it shards the model.
     """
 
     reward_temperature: float = 0.25
     surprise_weight: float = 0.0
+    max_pass_tokens: int | None = None
+    compile_layers: bool | None = None
     remove_unused_columns: bool = False
     weight_decay: float = 0.01
     ddp_find_unused_parameters: bool | None = False
@@ -82,6 +86,8 @@ class LatentConfig(SFTConfig):
                 raise InputError(f"`{name}` is not supported: {reason}.")
         if not self.surprise_weight >= 0:
             raise InputError(f"surprise_weight must be 0 or more, not {self.surprise_weight}")
+        if self.max_pass_tokens is not None and self.max_pass_tokens < 1:
+            raise InputError(f"max_pass_tokens must be 1 or more, not {self.max_pass_tokens}")
         super().__post_init__()
 
 
@@ -98,7 +104,7 @@ def _dataset_may_come_third(init: Callable[..., None]) -> Callable[..., None]:
     return either_order
 
 
-class LatentTrainer(ClusterTrainer, SFTTrainer):
+class LatentTrainer(PassTrainer, SFTTrainer):
     """An `SFTTrainer` whose loss is the mean over an optimiser step's examples, however they are batched."""
 
     config_class = LatentConfig
@@ -151,7 +157,7 @@ class LatentTrainer(ClusterTrainer, SFTTrainer):
         args.dataset_kwargs = {"skip_prepare_dataset": True}
         self.train_dataset: Dataset = train_dataset
         self.eval_dataset, self.processing_class, self.chunker = eval_dataset, processing_class, chunker
-        self._loss_parts: dict[str, list[float]] = defaultdict(list)
+        self._loss_parts: dict[str, list[Tensor]] = defaultdict(list)
 
         model, peft_config = self.prepare_model(model, settings, peft_config)
         self.examples = with_traces(self.as_examples(train_dataset, needs_trace=True))
@@ -238,22 +244,6 @@ class LatentTrainer(ClusterTrainer, SFTTrainer):
         ]
         return 1 + self.args.surprise_weight * torch.cat(rows)
 
-    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> Any:
-        """The step's batches, and their mean number of examples a process, as DDP averages gradients."""
-        samples, progress = list(islice(epoch_iterator, num_batches)), self.accelerator.gradient_state
-        # To give every process a whole last batch, accelerate repeats the epoch's first examples.
-        # Only the first `count` of that batch teach anything.
-        if self.args.world_size > 1 and progress.end_of_dataloader and progress.remainder > 0:
-            size = progress.active_dataloader.total_batch_size // self.args.world_size
-            samples[-1]["count"] = max(0, progress.remainder - size * self.args.process_index)
-        count = torch.tensor(float(sum(map(_count, samples))), device=device)
-        return samples, self.accelerator.reduce(count, "mean").item()
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        # PEFT copies each adapter's input to float32, for autocast to copy it back and keep it for backward.
-        with disable_input_dtype_casting(self.model, active=self.accelerator.native_amp):
-            return super().training_step(*args, **kwargs)
-
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
@@ -264,10 +254,10 @@ class LatentTrainer(ClusterTrainer, SFTTrainer):
                 return self.example_losses(examples, epoch)
 
         losses = self._inside(model, forward)
-        losses = {name: values[: _count(inputs)] for name, values in losses.items()}
+        losses = {name: values[: counted(inputs)] for name, values in losses.items()}
         per_example = losses.pop("loss")
         for name, values in losses.items():
-            self._loss_parts[name].extend(values.tolist())
+            self._loss_parts[name].append(values.detach())  # Reading them here would stall the GPU.
         loss = per_example.sum() / (num_items_in_batch or len(examples))
         return (loss, losses) if return_outputs else loss
 
@@ -287,7 +277,10 @@ class LatentTrainer(ClusterTrainer, SFTTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """The loss's parts cover all processes, like the loss."""
         if self.model.training:
-            logs |= {name: fmean(gather_object(values)) for name, values in self._loss_parts.items()}
+            logs |= {
+                name: fmean(gather_object(torch.cat(parts).tolist()))
+                for name, parts in self._loss_parts.items()
+            }
             self._loss_parts.clear()
         super().log(logs, start_time)
 
@@ -357,7 +350,3 @@ class LatentTrainer(ClusterTrainer, SFTTrainer):
         metrics |= self.validation_metrics(dataloader.dataset if self.validates_on_labels else traced)
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=len(rows))
-
-
-def _count(batch: dict[str, Any]) -> int:
-    return batch.get("count", len(batch["examples"]))

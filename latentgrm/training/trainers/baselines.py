@@ -19,6 +19,9 @@ class BaselineTrainer(JudgeTrainer):
 
     reads_latents = False
 
+    def example_tokens(self, example: Example) -> int:
+        return len(example.prompt_ids) + len(example.trace_ids) * (self.settings.reasoning == "explicit")
+
     def example_losses(self, examples: Sequence[Example], epoch: int) -> dict[str, Tensor]:
         traces = [example.trace_ids if self.settings.reasoning == "explicit" else [] for example in examples]
         answers = [answer_ids(e, self.settings, self.processing_class.eos_token_id) for e in examples]

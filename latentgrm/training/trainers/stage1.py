@@ -144,6 +144,15 @@ class Stage1Trainer(LatentTrainer):
             return self.args.num_train_epochs
         return self.args.max_steps * self.get_total_train_batch_size(self.args) / len(self.train_dataset)
 
+    def example_tokens(self, example: Example) -> int:
+        """Encoder and decoder divide the trace between them, unless the anchor has all of it encoded."""
+        tokens = super().example_tokens(example) + len(example.prompt_ids) * (self.args.phase == "joint")
+        return tokens + len(example.trace_ids) * bool(self.args.anchor_weight)
+
+    @property
+    def learning_model(self) -> Any:
+        return self.model.encoder if self.model.trains_encoder else self.model.decoder
+
     def example_losses(self, examples: Sequence[Example], epoch: int) -> dict[str, Tensor]:
         model, phase = self.model, self.args.phase
         if phase == "anchor":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from latentgrm.latent import mix
+from latentgrm.latent import mix, upload
 from latentgrm.protocol import draw_key
 from latentgrm.training.dataset.examples import Example, answer_ids, chunk_sizes, joined
 from latentgrm.training.modeling.head import cross_entropy, log_probs, row_means
@@ -67,7 +67,10 @@ class Stage2Trainer(JudgeTrainer):
         scale = self.settings.noise_scale if self.args.noise_scale is None else self.args.noise_scale
         keys = [self.visit_key(example, epoch) for example in examples]
         clean = joined(trajectories, self.args.device)
-        token_ids, weights = clean.token_ids, noisy_weights(trajectories, keys, scale).to(self.args.device)
+        token_ids, weights = (
+            clean.token_ids,
+            upload(noisy_weights(trajectories, keys, scale), self.args.device),
+        )
         answers = [answer_ids(e, self.settings, self.processing_class.eos_token_id) for e in examples]
         rows = [self._row(example, answer, epoch) for example, answer in zip(examples, answers, strict=True)]
         states = hidden_states(self.model, rows, mix(self.model.get_input_embeddings(), token_ids, weights))
@@ -110,7 +113,7 @@ class Stage2Trainer(JudgeTrainer):
             parts.append(cross_entropy(self.model, [states[n] for n in pairs], [targets[n] for n in pairs]))
         if grades:
             parts.append(grade_losses([examples[n] for n in grades], [states[n] for n in grades]))
-        return torch.cat(parts)[torch.tensor(pairs + grades).argsort()]
+        return torch.cat(parts)[upload(torch.tensor(pairs + grades).argsort(), self.args.device)]
 
     def _grade_answer_losses(self, examples: list[Example], states: list[Tensor]) -> Tensor:
         """The closing tokens, and then the read-out."""
@@ -121,19 +124,21 @@ class Stage2Trainer(JudgeTrainer):
     def _criterion_losses(self, examples: list[Example], states: list[Tensor]) -> Tensor:
         """Binary cross-entropy [examples], summed over criteria, and averaged over each one's read-outs."""
         hidden, counts = torch.cat(states), list(map(len, states))
-        token_ids = torch.tensor(self.settings.readout_ids, device=hidden.device).expand(len(hidden), -1)
+        token_ids = upload(torch.tensor(self.settings.readout_ids), hidden.device).expand(len(hidden), -1)
         logits, places = (
             log_probs(self.model, hidden, token_ids.contiguous()),
             len(self.settings.criterion_ids),
         )
         padded = [[*example.met, *[-1.0] * (places - len(example.met))] for example in examples]
-        met = hidden.new_tensor(
-            [row for row, count in zip(padded, counts, strict=True) for _ in range(count)]
-        ).float()
+        met = upload(torch.tensor(padded).float().repeat_interleave(torch.tensor(counts), 0), hidden.device)
         losses = binary_cross_entropy_with_logits(
             logits[:, :places] - logits[:, -1:], met, (met >= 0).float(), reduction="none"
         )
         return row_means(losses.sum(1), counts)
+
+    def example_tokens(self, example: Example) -> int:
+        closing = (1 + self.args.early_readouts) * len(self.settings.closing_ids)
+        return len(example.prompt_ids) + len(example.boundaries) + closing + (not example.met)
 
     def visit_key(self, example: Example, epoch: int) -> int:
         return draw_key(self.args.seed, example.key, epoch)
