@@ -16,6 +16,7 @@ import sys
 import time
 from dataclasses import dataclass
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,10 @@ _UNFIT_JUDGE = 3
 _ALONE = "--verdict_only null --explicit null"
 _STAGE1 = "--targets encoder --chunking.method semantic --chunking.rate 8 --stage1.learning_rate 2e-4"
 _STAGE1 += " --stage1.max_steps 1000 --stage1.per_device_train_batch_size 16 --trainer.surprise_weight 0"
+BASELINES = ("verdict_only", "explicit")
 ARMS = {
-    "direct": "",
+    "direct": _ALONE,
+    **dict.fromkeys(BASELINES, ""),
     "anchor": f"{_ALONE} {_STAGE1} --anchor.max_steps 500 --stage1.anchor_weight 1"
     " --stage2.noisy_targets true",
     "paper": f"{_ALONE} {_STAGE1} --judge.noise_scale 1 --stage2.noisy_targets true --stage2.kl_weight 1"
@@ -57,10 +60,11 @@ def list_parts(args: argparse.Namespace) -> dict[str, Part]:
 
     def training(name: str, flags: str, launcher: str = "") -> Part:
         flags += f" {_SHORT} {_TINY}" * args.tiny + " --anchor.max_steps 2" * (args.tiny and name == "anchor")
-        words = [*launcher.split(), "-m", "latentgrm", "train", str(ROOT / "recipes/sentences/smollm2.yaml")]
+        command = ["benchmarks.accuracy.one_baseline", name] if name in BASELINES else ["latentgrm", "train"]
+        words = [*launcher.split(), "-m", *command, str(ROOT / "recipes/sentences/smollm2.yaml")]
         for split in ("train", "validation", "test"):
             words += [f"--data.{split}", str(data / f"{split}.jsonl")]
-        words += ["--output_dir", str(args.output / name), *flags.split()]
+        words += ["--output_dir", str(args.output / name), *flags.split(), *args.overrides]
         return Part(words, args.output / name / "report/report.json")
 
     count = ["--count", "8"] * args.tiny
@@ -74,7 +78,24 @@ def list_parts(args: argparse.Namespace) -> dict[str, Part]:
     for section in ["latency"] if args.tiny else SECTIONS:
         flags = ["--quick", "--json", "--sections", section, "--plot", str(args.output / "judge_speed.png")]
         parts[f"judge_{section}"] = Part(["-m", "benchmarks.judging.speed", *model, *flags])
-    flags = ["--examples", "6", "--checkpointing"] if on_gpu and not args.tiny else ["--examples", "1"]
+    trained = [str(args.output / "direct/judge"), str(data / "test.jsonl")]
+    like = args.like or trained
+    engine = [word for option in args.backend_option for word in ("--backend-option", option)]
+    replay = [
+        "-m",
+        "benchmarks.judging.replayed",
+        *like,
+        *model,
+        *["--pairs", "4", "--repeats", "1"] * args.tiny,
+    ]
+    if args.like or not args.tiny:  # A rehearsal's judge is not calibrated.
+        parts["replay_transformers"] = Part(replay)
+    if on_gpu and find_spec("vllm") and not args.tiny:
+        parts["replay_vllm"] = Part([*replay, "--backend", "vllm", *engine])
+        parts["replay_fp8"] = Part([*parts["replay_vllm"].arguments, "--backend-option", "quantization=fp8"])
+        ways = ["--limit", "1000", "--ways", "bfloat16", "vllm", "fp8"]
+        parts["flips"] = Part(["-m", "benchmarks.judging.flips", *trained, *ways, *engine])
+    flags = ["--examples", "8", "--checkpointing"] if on_gpu and not args.tiny else ["--examples", "1"]
     parts["train_speed"] = Part(["-m", "benchmarks.training.speed", *model, *flags])
     return parts
 
@@ -132,6 +153,9 @@ def main() -> int:
     parser.add_argument("--once", action="store_true", help="stop after --minutes")
     parser.add_argument("--minutes", type=float, default=9, help="with --once (default: %(default)s)")
     parser.add_argument("--tiny", action="store_true", help="tiny models and two steps: a rehearsal on a CPU")
+    parser.add_argument("--like", nargs=2, metavar=("JUDGE", "PAIRS"), help="to replay, in place of `direct`")
+    parser.add_argument("--backend-option", action="append", default=[], metavar="KEY=VALUE", help="for vLLM")
+    parser.add_argument("--overrides", nargs=argparse.REMAINDER, default=[], help="of the recipe")
     args = parser.parse_args()
     if not (args.tiny or torch.cuda.is_available()):
         parser.error("no GPU is visible. --tiny rehearses on a CPU")

@@ -19,11 +19,13 @@ def test_every_part_writes_its_figures_and_a_stopped_check_goes_on(tmp_path):
     assert finished.returncode == 0, finished.stderr
     assert "data: running" not in finished.stderr
     saved = {path.stem: json.loads(path.read_text()) for path in (tmp_path / "check/figures").iterdir()}
-    assert saved.keys() == {"data", "direct", "anchor", "paper", "nccl", "judge_latency", "train_speed"}
+    arms = {"direct", "verdict_only", "explicit", "anchor", "paper"}
+    assert saved.keys() == {"data", *arms, "nccl", "judge_latency", "train_speed"}
     assert all(part["hardware"]["torch"] and part["figures"] for part in saved.values())
-    assert {"Verdict only", "Explicit, greedy", "Latent, no latents"} <= saved["direct"]["figures"][
-        "scores"
-    ].keys()
+    scored = {
+        label for arm in ("direct", "verdict_only", "explicit") for label in saved[arm]["figures"]["scores"]
+    }
+    assert {"Verdict only", "Explicit, greedy", "Latent, no latents"} <= scored
     phases = {
         arm: [(tmp_path / "check" / arm / name).exists() for name in ("anchor", "joint")] for arm in saved
     }

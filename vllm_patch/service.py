@@ -18,6 +18,7 @@ from latentgrm.judging.plan import Plan, Rollout, RolloutRequest, T
 from latentgrm.judging.sources.concurrency import gather_or_cancel
 from latentgrm.judging.vllm_backend.requests import (
     Capacity,
+    by_prompt,
     cache_tokens,
     check_length,
     from_engine,
@@ -99,8 +100,10 @@ class JudgeService:
             try:
                 requests = next(plan.rounds)
                 while True:
-                    rollouts = await gather_or_cancel(self._roll(request, rank, call) for request in requests)
-                    requests = plan.rounds.send(rollouts)
+                    order = by_prompt(requests)
+                    made = await gather_or_cancel(self._roll(requests[place], rank, call) for place in order)
+                    by_place = dict(zip(order, made, strict=True))
+                    requests = plan.rounds.send([by_place[place] for place in range(len(order))])
             except StopIteration as finished:
                 if isinstance(finished.value, Verdict | Grade):
                     for name, counter in self._counters.items():

@@ -1,5 +1,6 @@
 """The worker's side: a model state that feeds the latents, and a sampler that makes them."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.config import CUDAGraphMode
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu import model_runner, model_states
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
@@ -16,8 +18,10 @@ from latentgrm.errors import InputError
 from latentgrm.latent import upload
 from latentgrm.protocol import JudgeSettings
 from vllm_patch import is_judge
+from vllm_patch.attention import share_prompts
 from vllm_patch.state import RolloutState
 from vllm_patch.table import NEVER, RolloutTable, widen
+from vllm_patch.votes import FEWEST_ROWS, VoteGroups
 
 _MIX_ROWS = 512
 """Latents mixed at once. Each gathers K embeddings, in memory that vLLM's profiling run does not count."""
@@ -47,6 +51,9 @@ class LatentModelState(DefaultModelState):
         # The model always reads this buffer, so that CUDA graphs find their input at one address.
         shape = (self.max_num_tokens, self.inputs_embeds_size)
         self._inputs = torch.zeros(shape, dtype=self.dtype, device=self.device)
+        self._shares_prompts = share_prompts(self.vllm_config)
+        self._prompt_keys = np.zeros(self.max_num_reqs, "S16")
+        self._groups: VoteGroups | None = None
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
@@ -54,12 +61,37 @@ class LatentModelState(DefaultModelState):
         state = RolloutState.from_params(params)
         self.starts[req_index] = NEVER if state is None else state.start
         self._arrivals[req_index] = None if state is None else (state, params.seed % 2**32)
+        if state is not None and self._shares_prompts:
+            prompt = np.array(new_req_data.prefill_token_ids[: state.start], np.int32)
+            self._prompt_keys[req_index] = hashlib.sha256(prompt).digest()[:16]
 
     def apply_staged_writes(self) -> None:
         super().apply_staged_writes()
         if self._arrivals:
             self.table.load(self._arrivals)
             self._arrivals = {}
+
+    def prepare_attn(self, batch: Any, graphs: CUDAGraphMode, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        by_layer = super().prepare_attn(batch, graphs, *args, **kwargs)
+        # A graph holds the grouped kernels or it does not, by its size alone.
+        in_graph = graphs == CUDAGraphMode.FULL or kwargs.get("for_capture", False)
+        if not (self._shares_prompts and len({id(each) for each in by_layer.values()}) == 1):
+            return by_layer
+        metadata = next(iter(by_layer.values()))
+        decoding = int(np.cumprod(batch.num_scheduled_tokens == 1).sum())  # They come first.
+        if (rows := len(metadata.seq_lens) if in_graph else decoding) < FEWEST_ROWS:
+            return by_layer
+        if self._groups is None:
+            layer = self.vllm_config.compilation_config.static_forward_context[next(iter(by_layer))]
+            self._groups = VoteGroups(self.max_num_reqs, layer.kv_cache.shape[2], self.device)
+        slots = batch.idx_mapping_np[:decoding]
+        keys, prompt_tokens, starts = np.zeros(rows, "S16"), np.zeros(rows, np.int64), self.starts[slots]
+        keys[:decoding] = self._prompt_keys[slots]
+        prompt_tokens[:decoding] = np.where(batch.num_computed_tokens_np[:decoding] >= starts, starts, 0)
+        metadata.shared_prompts = self._groups.prepare(
+            keys, prompt_tokens, metadata.seq_lens, metadata.block_table[: len(metadata.seq_lens)], in_graph
+        )
+        return by_layer
 
     def prepare_inputs(self, input_batch: Any, req_states: Any) -> dict[str, Any]:
         embed, inputs = self.model.embed_input_ids, self._inputs[: input_batch.num_tokens_after_padding]

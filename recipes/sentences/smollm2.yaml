@@ -28,8 +28,7 @@ trainer:
   learning_rate: 5.0e-4
   surprise_weight: 4.0
   activation_checkpointing: false
-  eval_steps: 250
-  save_steps: 100
+  eval_steps: 0.125
 
 stage2:
   kl_weight: 4.0

@@ -12,6 +12,7 @@ from latentgrm.generation.vllm_environment import start_engine
 from latentgrm.judging.plan import ENGINE_WINDOW, Plan, Progress, RolloutRequest
 from latentgrm.judging.vllm_backend.requests import (
     Capacity,
+    by_prompt,
     check_length,
     default_model_len,
     from_engine,
@@ -51,11 +52,11 @@ class VllmBackend:
         def submit(index: int, requests: list[RolloutRequest]) -> None:
             if not requests:
                 capacity.release(plans[index])
-            for place, request in enumerate(requests):
+            for place in by_prompt(requests):
                 request_id = f"rollout-{next(self._request_numbers)}"
                 running[request_id] = index, place
                 try:
-                    engine.add_request(request_id, *to_engine(request))
+                    engine.add_request(request_id, *to_engine(requests[place]))
                 except VLLMValidationError as error:
                     raise ItemError(index, InputError(str(error))) from None
 

@@ -1,5 +1,6 @@
 """What the vLLM backend and the server share: rollouts as requests and back, and the room in an engine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -46,6 +47,11 @@ def to_engine(request: RolloutRequest) -> tuple[Any, Any]:
         skip_clone=True,
     )
     return tokens_input(list(request.prompt)), params
+
+
+def by_prompt(requests: Sequence[RolloutRequest]) -> list[int]:
+    """The order in which to submit a round: votes share their prompt's reading only with their neighbours."""
+    return sorted(range(len(requests)), key=lambda place: requests[place].prompt)
 
 
 def from_engine(output: Any, settings: JudgeSettings) -> Rollout:

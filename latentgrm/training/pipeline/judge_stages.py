@@ -40,10 +40,9 @@ class JudgeStages(Stages):
     def run_stages(self) -> dict[str, Any]:
         recipe, run, weights = self.recipe, self.run, self.weights
         self.start = self.backbone
-        baseline_inputs = [weights, self.settings.to_dict()]
         baselines = {}
         if recipe.start_from_explicit:
-            start = baselines["explicit"] = self.trained("explicit", baseline_inputs, self._train_baseline)
+            start = baselines["explicit"] = self.baseline("explicit")
             self.start, weights = str(start.path), start.digest
 
         self.stage1: Stage | None = None
@@ -63,7 +62,7 @@ class JudgeStages(Stages):
 
         for name in BASELINES:
             if name in stage_names(recipe) and name not in baselines:
-                baselines[name] = self.trained(name, baseline_inputs, self._train_baseline)
+                baselines[name] = self.baseline(name)
         judges = {name: baselines[name] for name in BASELINES if name in baselines} | {"judge": self.judge}
         inputs = [self.data.digest, [judge.digest for judge in judges.values()]]
         scored = run.stage("report", inputs, partial(self._score, judges))
@@ -72,6 +71,9 @@ class JudgeStages(Stages):
         )
         on_main_process(lambda: add_results(self.judge.path, report))
         return report
+
+    def baseline(self, name: str) -> Stage:
+        return self.trained(name, [self.weights, self.settings.to_dict()], self._train_baseline)
 
     def _train_baseline(self, name: str, args: Any) -> tuple[Any, Callable]:
         settings = baseline_settings(name, self.settings, self.rate)
