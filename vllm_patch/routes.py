@@ -15,9 +15,9 @@ from latentgrm.data.formats.implicit import mark_missing_prompts
 from latentgrm.data.prompt.encoder import OverlongError
 from latentgrm.data.records import parse_pair, rubric_text
 from latentgrm.description import ONE_RESPONSE
-from latentgrm.errors import InputError, attempt, for_sound_items
+from latentgrm.errors import InputError, attempt, caught, for_sound_items
 from latentgrm.judging.plan import Plan
-from latentgrm.judging.ranking import Ratings, Tournament, plan_ranking
+from latentgrm.judging.ranking import Ranking, Tournament, aplay, plan_ranking
 from latentgrm.protocol import JudgeInfo, JudgeOptions, Pair, Verdict
 from vllm_patch import INTERPRETER_DEVICE_VARIABLE, INTERPRETER_VARIABLE, is_judge, reward_routes
 from vllm_patch.explaining import ExplainingService
@@ -130,27 +130,34 @@ async def rank(body: RankRequest, raw_request: Request) -> Response:
     """A score for each response, and the comparisons that the scores come from."""
     service, options = service_of(raw_request), options_of(body)
 
-    def plan_all() -> tuple[Tournament | Ratings, list[dict[str, Any]], list[Plan[Verdict]]]:
+    def prepare() -> tuple[list[str], Ranking]:
         row = {"instruction": body.instruction, "rubric": body.rubric, **body.columns}
         texts = [response_text(each, f"response {index}") for index, each in enumerate(body.responses)]
         ranking = plan_ranking(row, texts, service.info.description, options, body.all_pairs)
-        _check_size(len(ranking.pairs), options)
-        names = ("response_a", "response_b") if isinstance(ranking, Tournament) else ("response_a",)
-        sides = [{name: texts.index(getattr(pair, name)) for name in names} for pair in ranking.pairs]
-        plans = []
-        for indices, pair in zip(sides, ranking.pairs, strict=True):
-            if isinstance(plan := attempt(service.plan, pair, options), InputError):
-                raise InputError(f"responses {' and '.join(map(str, indices.values()))}: {plan}")
-            plans.append(plan)
-        return ranking, sides, plans
+        _check_size(ranking.most_pairs, options)
+        ranking.check_later_rounds(lambda pair: caught(service.plan, pair, options))
+        return texts, ranking
 
-    ranking, sides, plans = await asyncio.to_thread(plan_all)
-    verdicts = await service.run(plans)
+    texts, ranking = await asyncio.to_thread(prepare)
+    names = ("response_a", "response_b") if isinstance(ranking, Tournament) else ("response_a",)
+
+    def sides(pair: Pair) -> dict[str, int]:
+        return {name: texts.index(getattr(pair, name)) for name in names}
+
+    def plan(pair: Pair) -> Plan[Verdict]:
+        if isinstance(made := attempt(service.plan, pair, options), InputError):
+            raise InputError(f"responses {' and '.join(map(str, sides(pair).values()))}: {made}")
+        return made
+
+    async def read(pairs: list[Pair]) -> list[Verdict]:
+        return await service.run(await asyncio.to_thread(list, map(plan, pairs)))
+
+    verdicts = await aplay(ranking, read)
 
     def answer() -> dict[str, Any]:
         comparisons = [
-            {"response_a": None, "response_b": None, **indices, "verdict": fields_of(verdict)}
-            for indices, verdict in zip(sides, verdicts, strict=True)
+            {"response_a": None, "response_b": None, **sides(pair), "verdict": fields_of(verdict)}
+            for pair, verdict in zip(ranking.pairs, verdicts, strict=True)
         ]
         return {"scores": ranking.scores(verdicts), "comparisons": comparisons}
 

@@ -36,10 +36,11 @@ _OPENED = ("encoder", "pooling", "field", "rater", "model", "chat_judge", "chat_
 
 
 class _CachingJudge:
-    """Keeps each verdict, grade or fault, so that none is made again when rows are taken one by one."""
+    """Keeps each verdict, grade or fault, so that none is made again when a batch's rows are taken apart."""
 
     def __init__(self, judge: LatentJudge) -> None:
         self._judge, self.options, self.description = judge, judge.options, judge.description
+        self.fault_of = judge.fault_of
         self.results: dict[tuple[LatentJudge, Pair], Any] = {}
 
     def compare_many(self, pairs: Sequence[Pair]) -> list[Verdict]:
@@ -158,7 +159,19 @@ class SelectJob(RowJob[Group]):
         if isinstance(results := attempt(self._select, tasks), InputError):
             columns = tuple((name, "-") for name, _ in tasks[0].columns)
             self._select([replace(_SOUND_GROUP, columns=columns)])  # If this fails too, no row is at fault.
-            return [attempt(lambda group: self._select([group])[0], task) for task in tasks]
+            return self._select_apart(tasks)
+        return results
+
+    def _select_apart(self, groups: list[Group]) -> list[Result | InputError]:
+        """Where verdicts are kept, a retry is free, and halves keep the batches of later rounds large."""
+        is_kept = isinstance(getattr(self.method, "judge", None), _CachingJudge)
+        size = (len(groups) + 1) // 2 if is_kept else 1
+        results: list[Result | InputError] = []
+        for part in (groups[start : start + size] for start in range(0, len(groups), size)):
+            if isinstance(made := attempt(self._select, part), InputError):
+                results += self._select_apart(part) if len(part) > 1 else [made]
+            else:
+                results += made
         return results
 
     def _select(self, groups: list[Group]) -> list[Result]:

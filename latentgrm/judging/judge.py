@@ -13,7 +13,7 @@ from latentgrm.data.records import parse_pair
 from latentgrm.description import JudgeDescription, labels_of
 from latentgrm.errors import InputError, all_or_raise, attempt, caught, for_sound_items
 from latentgrm.judging.loading import open_source
-from latentgrm.judging.ranking import plan_ranking
+from latentgrm.judging.ranking import aplay, plan_ranking, play
 from latentgrm.judging.rubrics import RubricModel, RubricSupply, lacks_rubric
 from latentgrm.judging.sources import VerdictSource
 from latentgrm.judging.sources.local import LocalSource
@@ -175,14 +175,17 @@ class LatentJudge:
         """Score several responses to one instruction: by Bradley-Terry, or by each one's expected score.
 
         Args:
-            all_pairs: Compare every two responses. By default, N responses take at most 2N comparisons.
+            all_pairs: Compare every two responses. By default, N responses take at most 2N comparisons,
+                in up to four rounds that go where the order is still in doubt.
 
         Returns:
             A score from 0 to 1 for each response, in input order. Higher is better.
         """
         row, chosen = _row(instruction, rubric, columns), replace(self.options, **options)
         ranking = plan_ranking(row, responses, self.description, chosen, all_pairs)
-        return ranking.scores(self.compare_many(ranking.pairs, **options))
+        ranking.check_later_rounds(partial(self.fault_of, **options))
+        (verdicts,) = play([ranking], partial(self.compare_many, **options))
+        return ranking.scores(verdicts)
 
     @cached_property
     def grader(self) -> Any:
@@ -240,7 +243,8 @@ class LatentJudge:
         row, chosen = _row(instruction, rubric, columns), replace(self.options, **options)
         description = await asyncio.to_thread(getattr, self, "description")
         ranking = plan_ranking(row, responses, description, chosen, all_pairs)
-        return ranking.scores(await self.acompare_many(ranking.pairs, **options))
+        await asyncio.to_thread(ranking.check_later_rounds, partial(self.fault_of, **options))
+        return ranking.scores(await aplay(ranking, partial(self.acompare_many, **options)))
 
     def _parse_each(self, records: Iterable[PairLike]) -> list[Pair | InputError]:
         if isinstance(records, str | Mapping):

@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
-from latentgrm.consensus.method import Group, Method, Selection, Spread, here, once_each, require
+from latentgrm.consensus.method import Group, Method, Selection, Spread, here, require
 from latentgrm.consensus.signals import Grader, PairJudge
 from latentgrm.data.prompt.answers import answer_of
 from latentgrm.data.traces.weights import weigh_rubric
 from latentgrm.description import ONE_RESPONSE, JudgeDescription
-from latentgrm.judging.ranking import TIE_MARGIN, Tournament, ranking_of
+from latentgrm.judging.ranking import TIE_MARGIN, Ranking, Tournament, play, ranking_of
 from latentgrm.protocol import Grade, JudgeOptions, Pair, Verdict
 
 
 class JudgeRanking(Method):
-    """The scores of `LatentJudge.rank`, with the comparisons of all groups in one batch."""
+    """The scores of `LatentJudge.rank`, with each round's comparisons of all groups in one batch."""
 
     def __init__(self, judge: PairJudge, *, all_pairs: bool = False, tie_margin: float = TIE_MARGIN) -> None:
         require(isinstance(judge, PairJudge), "judge", "a LatentJudge or a ChatJudge", judge)
@@ -31,10 +32,12 @@ class JudgeRanking(Method):
     ) -> list[tuple[Selection, dict[Pair, Verdict]]]:
         """Each group's selection, and the comparisons that it comes from."""
         rankings = list(map(self._ranking, groups))
-        judged = once_each(self._read, (pair for ranking in rankings for pair in ranking.pairs), spread)
+        if fault_of := getattr(self.judge, "fault_of", None):  # A reward's judge shortens what overflows.
+            for ranking in rankings:
+                ranking.check_later_rounds(fault_of)
+        played = play(rankings, partial(spread, self._read), self.tie_margin)
         ranked = []
-        for group, ranking in zip(groups, rankings, strict=True):
-            verdicts = [judged[pair] for pair in ranking.pairs]
+        for group, ranking, verdicts in zip(groups, rankings, played, strict=True):
             scores = ranking.scores(verdicts, self.tie_margin)
             answered = [index for index, text in enumerate(group.candidates) if answer_of(text)]
             details = self._details(ranking, verdicts, scores)
@@ -42,8 +45,7 @@ class JudgeRanking(Method):
             ranked.append((selection, dict(zip(ranking.pairs, verdicts, strict=True))))
         return ranked
 
-    def _ranking(self, group: Group) -> Any:
-        """The `pairs` to read, and the `scores` that follow from their verdicts."""
+    def _ranking(self, group: Group) -> Ranking:
         options = getattr(self.judge, "options", JudgeOptions())
         return ranking_of(group.pair("", ""), group.candidates, self.description, options, self.all_pairs)
 
@@ -98,14 +100,16 @@ class ReferenceRanking(JudgeRanking):
         return super()._details(ranking, verdicts, scores) | {"win_rate": fmean(scores)}
 
 
-class _Grades:
+class _Grades(Ranking):
     def __init__(self, group: Group) -> None:
         self._group = group
         self.pairs = [group.pair(text, "") for text in dict.fromkeys(group.candidates)]
 
-    def scores(self, grades: Sequence[Grade], margin: float) -> list[float]:
+    def scores(self, grades: Sequence[Grade], tie_margin: float = TIE_MARGIN) -> list[float]:
         return [
-            0.0 if grade.unanswered or not grade.criteria else self._rubric(grade).score(_met(grade, margin))
+            0.0
+            if grade.unanswered or not grade.criteria
+            else self._rubric(grade).score(_met(grade, tie_margin))
             for grade in self._by_candidate(grades)
         ]
 
@@ -131,16 +135,16 @@ class _Grades:
         return weigh_rubric(grade.rubric or self._group.rubric)
 
 
-class _Challenges:
+class _Challenges(Ranking):
     def __init__(self, group: ReferencedGroup) -> None:
         self._texts = group.candidates
         self.pairs = [
             group.pair(text, group.reference) for text in dict.fromkeys(self._texts) if answer_of(text)
         ]
 
-    def scores(self, verdicts: Sequence[Verdict], margin: float) -> list[float]:
+    def scores(self, verdicts: Sequence[Verdict], tie_margin: float = TIE_MARGIN) -> list[float]:
         chances = {pair.response_a: each.p_a for pair, each in zip(self.pairs, verdicts, strict=True)}
-        return [_settled(chances.get(text, 0.0), margin, (0.5, 0.0, 1.0)) for text in self._texts]
+        return [_settled(chances.get(text, 0.0), tie_margin, (0.5, 0.0, 1.0)) for text in self._texts]
 
 
 def _met(grade: Grade, margin: float) -> list[float]:

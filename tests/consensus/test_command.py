@@ -139,6 +139,19 @@ def test_a_pair_that_the_judge_refuses_costs_no_other_row_and_none_is_judged_twi
     assert source.backend.batches == [2, 1]  # The second tells a row's fault from one of the options.
 
 
+def test_a_refused_row_leaves_the_others_their_rounds_in_shared_batches(select, monkeypatch):
+    source = scripted_judge(larger_number).source
+    monkeypatch.setattr("latentgrm.judging.loading.open_source", lambda *_: source)
+    monkeypatch.setattr("latentgrm.judging.spec.JudgeSpec.description", None)
+    rows = [{"prompt": f"Pick {row}.", "candidates": list("123456")} for row in range(16)]
+    rows[5]["candidates"][2] = "9 " * 600
+    status, results, _ = select(rows, "--method", "judge", "--judge", "scripted", "--rubric", "Big.")
+    assert status == 2 and "responses 2 and 3: the prompt has" in results.pop(5)["error"]
+    assert [result["selected"] for result in results] == ["6"] * 15
+    batches = source.backend.batches[1:]
+    assert max(batches) == 8 * 6 and sum(batches) == sum(each["details"]["comparisons"] for each in results)
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -36,6 +36,15 @@ def test_a_repeated_prompt_makes_two_groups():
     assert JointConsistencyReward()(["p"] * 4, list("aaab")) == [0.75, 0.75, 0.75, 0.25]
 
 
+def test_groups_advance_together_share_their_comparisons_and_score_as_they_do_alone():
+    judge, groups = scripted_judge(), [list(map(str, range(size))) for size in (9, 9, 3, 12)]
+    reward = JudgeReward(judge, rubric="Big.", judge_options={"votes": 1})
+    rewards = reward.score_groups(list("ppqr"), groups)
+    assert judge.source.backend.batches == [9 + 3 + 12, 3 + 4, 3 + 4, 3 + 4]
+    for prompt, group, scores in zip("ppqr", groups, rewards, strict=True):
+        assert scores == pytest.approx(judge.rank(prompt, group, "Big.", votes=1))
+
+
 def test_conversations_score_like_plain_text():
     texts = ["1", "<think>9</think>2", "", "3"]
     messages = [[{"role": "assistant", "content": text, "reasoning_content": "9"}] for text in texts]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from latentgrm.rewards import JudgeReward
-from tests.rewards.training import RUBRIC, all_rewards, train
+from tests.rewards.training import RUBRIC, all_rewards, in_rounds, train
 
 
 def check_against_whole_groups(judge, calls):
@@ -71,3 +71,6 @@ def test_two_ranks_agree_with_one_share_the_work_and_fail_together(random_judge,
     assert len(set(judged)) == len(judged) == 2 * (3 * 6 + 3) and len(second["judged"]) >= len(judged) // 3
     assert (first["failure"], second["failure"]) == ("on rank 1: the judge is gone", "the judge is gone")
     assert np.argmin(first["alone"]) == 2
+    whole, *shares = in_rounds(list("abcdefghijklmn")), first["rounds"], second["rounds"]
+    assert shares[0]["rewards"] + shares[1]["rewards"] == whole["rewards"] and len(whole["batches"]) == 4
+    assert np.add(shares[0]["batches"], shares[1]["batches"]).tolist() == whole["batches"]

@@ -13,6 +13,7 @@ from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from latentgrm.judging.sources.local import LocalSource
 from latentgrm.rewards import JointConsistencyReward, JudgeReward, RadialConsensusReward, SemanticVotingReward
 from tests.consensus.fakes import letters
+from tests.judging.scripted import scripted_judge
 from tests.tiny import task_tokenizer
 
 RUBRIC = "1. The color must be red."
@@ -73,9 +74,17 @@ def train(model, rewards, folder, rows_each, algorithm="grpo", conversational=Fa
     return trainer, calls
 
 
+def in_rounds(completions):
+    """Groups of seven, which take several rounds."""
+    judge = scripted_judge()
+    rewards = JudgeReward(judge, rubric=RUBRIC, group_size=7)(["Pick."] * len(completions), completions)
+    return {"rewards": rewards, "batches": judge.source.backend.batches}
+
+
 def one_of_two_ranks(model, folder):
     rank = int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    rounds = in_rounds(list("abcdefghijklmn")[rank * 7 : rank * 7 + 7])
     judged, decide = [], LocalSource.decide
 
     def counting(source, pairs, options):
@@ -100,7 +109,7 @@ def one_of_two_ranks(model, folder):
     alone = rewards[0].score_groups(["Pick."], [["a", "a", "b"]]) if rank == 0 else None
     sources = list(dict.fromkeys(source for source, *_ in judged))
     judged = [[sources.index(source), *pair] for source, *pair in judged]
-    report = {"calls": calls, "judged": judged, "failure": outcome, "alone": alone}
+    report = {"calls": calls, "judged": judged, "failure": outcome, "alone": alone, "rounds": rounds}
     Path(folder, f"{rank}.json").write_text(json.dumps(report))
     torch.distributed.destroy_process_group()
 

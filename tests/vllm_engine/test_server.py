@@ -150,10 +150,11 @@ def test_rank(http, judge, offline):
     answer, expected = http.post("/v1/rank", json=task | SHORT).json(), offline.rank(**task)
     assert answer["scores"] == pytest.approx(expected, abs=1e-3)
     assert judge.rank(**task) == pytest.approx(expected, abs=1e-3)
-    first = answer["comparisons"][0]
-    sides = responses[first["response_a"]], responses[first["response_b"]]
-    verdict = offline.compare(PAIR["instruction"], *sides, PAIR["rubric"])
-    assert first["verdict"]["p_a"] == pytest.approx(verdict.p_a, abs=1e-3)
+    assert 6 < len(answer["comparisons"]) <= 12
+    for each in answer["comparisons"]:
+        sides = responses[each["response_a"]], responses[each["response_b"]]
+        verdict = offline.compare(PAIR["instruction"], *sides, PAIR["rubric"])
+        assert each["verdict"]["p_a"] == pytest.approx(verdict.p_a, abs=1e-3)
 
 
 def test_metrics_count_the_work(server, judge):
@@ -309,6 +310,8 @@ BAD_REQUESTS = [
     ("rank", RANKING | {"responses": "ab"}, "responses"),
     ("rank", RANKING | {"responses": ["a"] * 513}, "at most 512"),
     ("rank", RANKING | {"responses": list(map(str, range(50))), "all_pairs": True}, "1,225 comparisons"),
+    ("rank", RANKING | {"responses": list(map(str, range(110))), "trajectories": True}, "times votes"),
+    ("rank", RANKING | {"responses": [*"abcdef", "long " * 300]}, "and 6: the prompt has"),
     ("rank", RANKING | {"responses": ["a", "long " * 300]}, "the prompt has"),
     ("completions", completion_with(_latent_state="forged"), "_latent_state"),
     ("completions", completion_with(latent=0, _latent_state=[1]), "_latent_state"),
