@@ -14,8 +14,8 @@ from accelerate.utils import DistributedType, compare_versions, is_deepspeed_ava
 
 from latentgrm.errors import InputError
 
-_LONGEST_WAIT = timedelta(hours=48)
-"""Other processes wait while the first chunks the data, or scores the judges and the interpreter."""
+_LONGEST_WAIT = timedelta(hours=1)
+"""In a collective, which then counts as hung. Waiting for `on_main_process` is not one."""
 _OLDEST_DEEPSPEED = "0.20.4"
 """The one that was tested. It keeps rotary frequencies in float32, which not every release did."""
 _ELEMENTWISE_OPTIMISERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from os import PathLike
 
 from accelerate import PartialState
-from accelerate.utils import gather_object
 from datasets import Dataset, concatenate_datasets
 
 from latentgrm.judging.loading import read_settings
 from latentgrm.judging.plan import run_each, whole_rollout
 from latentgrm.judging.transformers_backend import TransformersBackend
 from latentgrm.latent import Trajectory
-from latentgrm.launching.processes import own_share
+from latentgrm.launching.processes import in_shares
 from latentgrm.protocol import draw_key
 from latentgrm.training.dataset.examples import Example, batches, credence, with_latents
 
@@ -57,9 +56,11 @@ def add_thoughts(targets: Dataset, backend: TransformersBackend, seed: int) -> D
             for example, made in zip(examples, run_each(backend, requests), strict=True)
         ]
 
-    share = own_share(len(targets))
-    parts = batches(targets.select(share), _ROLLOUTS_PER_CALL) if share else ()
-    every = gather_object([trajectory for examples in parts for trajectory in think(examples)])
+    def think_about(rows: Sequence[int]) -> list[Trajectory | None]:
+        parts = batches(targets.select(rows), _ROLLOUTS_PER_CALL)
+        return [trajectory for examples in parts for trajectory in think(examples)]
+
+    every = in_shares(think_about, range(len(targets)))
     kept = {index: trajectory for index, trajectory in enumerate(every) if trajectory}
     logger.info("%d of the judge's %d trajectories end in their record's verdict", len(kept), len(every))
     if not kept:

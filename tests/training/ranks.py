@@ -1,7 +1,8 @@
 """Runs on each rank: several `latentgrm` commands for the price of one start, as a JSON file lists them.
 
-A job has `words` and may have `fsdp`, `interrupt` (a stage and a step) and `full_disk` (a rank and the name
-of a file that it cannot write). Each rank writes every job's exit code and last message beside the list.
+A job has `words` and may have `fsdp`, `interrupt` (a stage and a step), `full_disk` (a rank and the name
+of a file that it cannot write) and `refusal` (a rank whose backend fails, and in which stage). Each rank
+writes every job's exit code, last message and `counted_work` beside the list.
 """
 
 import errno
@@ -9,6 +10,7 @@ import io
 import json
 import os
 import sys
+from collections import Counter
 from contextlib import redirect_stderr
 from pathlib import Path
 
@@ -17,9 +19,39 @@ import torch
 from accelerate.state import AcceleratorState, PartialState
 
 from latentgrm.cli import main
+from latentgrm.errors import InputError
+from latentgrm.interpretation.explaining import fidelity
+from latentgrm.judging.transformers_backend import TransformersBackend
 from latentgrm.launching.cluster_trainer import ClusterTrainer
+from latentgrm.launching.run_folder import RunFolder
+from latentgrm.training.pipeline import interpreter_stages
 
-RANK = int(os.environ["RANK"])
+RANK = int(os.environ.get("RANK", 0))
+
+
+def counted_work(patch, refusal=None):
+    """Fills with this process's plans in each stage, and the other work that the ranks divide."""
+    counts, stages = Counter(), []
+
+    def stage(self, name, *args, original=RunFolder.stage, **options):
+        stages.append(name)
+        return original(self, name, *args, **options)
+
+    def run_plans(self, plans, original=TransformersBackend.run):
+        if refusal == [RANK, stages[-1]]:
+            raise InputError("this backend refuses")
+        counts[stages[-1]] += len(plans)
+        return original(self, plans)
+
+    def count(module, name, size=lambda *_: 1):
+        original = getattr(module, name)
+        patch.setattr(module, name, lambda *args: counts.update({name: size(*args)}) or original(*args))
+
+    patch.setattr(RunFolder, "stage", stage)
+    patch.setattr(TransformersBackend, "run", run_plans)
+    count(fidelity, "rouge_l")
+    count(interpreter_stages, "read_hidden_states", lambda *args: len(args[-1]))
+    return counts
 
 
 def run(job, patch):
@@ -37,14 +69,15 @@ def run(job, patch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         original(content, path, **options)
 
-    launchers = set()
+    launchers, work = set(), counted_work(patch, job.get("refusal"))
     patch.setattr(ClusterTrainer, "training_step", step)
     patch.setattr(torch, "save", save)
     if "fsdp" in job:
         patch.setenv("ACCELERATE_USE_FSDP", str(job["fsdp"]))
     with redirect_stderr(io.StringIO()) as errors:
         code = main(job["words"])
-    return {"code": code, "message": errors.getvalue().rpartition("latentgrm: ")[2], "by": sorted(launchers)}
+    message = errors.getvalue().rpartition("latentgrm: ")[2]
+    return {"code": code, "message": message, "by": sorted(launchers), "work": work}
 
 
 def let_deepspeed_use_cpus():

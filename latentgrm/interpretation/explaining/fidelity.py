@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from latentgrm.consensus.method import Spread, here
 from latentgrm.data.records import Record
 from latentgrm.data.traces.conclusion import concluded_winner
 from latentgrm.data.traces.states import Criterion, State, read_criteria
@@ -48,8 +49,12 @@ def score_texts(
     records: Sequence[Record],
     similarity: Similarity | None = None,
     behind_latents: Sequence[States] | None = None,
+    spread: Spread = here,
 ) -> Fidelity:
-    """`behind_latents` are the states of the pairs that the latents came from, if those are others."""
+    """`behind_latents` are the states of the pairs that the latents came from, if those are others.
+
+    `spread` runs ROUGE-L and `similarity`, which take nearly all of the time.
+    """
     written = list(map(_criteria, texts))
     gold = [_criteria(record.trace or "") for record in records]
     outcomes = [
@@ -77,14 +82,16 @@ def score_texts(
     pairs = list(zip(texts, records, strict=True))
     has_sides = any(record.pair.response_b for record in records)
     won = [(text, record.winner) for text, record in pairs if has_sides and record.winner in ("A", "B")]
+    overlaps = spread(lambda part: [rouge_l(text, record.trace or "") for text, record in part], pairs)
+    alike = spread(lambda part: similarity(*zip(*part, strict=True)), reasons) if similarity else []
     return Fidelity(
         state_macro_f1=_mean([_f1(counts, state) for state in sorted({right or "" for right, _ in counts})]),
         marked_criteria=counts.total(),
         vector_exact=_mean(exact),
         fully_marked_records=len(exact),
         same_text=fmean(text.strip() == record.trace for text, record in pairs),
-        rouge_l=fmean(rouge_l(text, record.trace or "") for text, record in pairs),
-        bertscore=_mean(similarity(*zip(*reasons, strict=True))) if similarity and reasons else None,
+        rouge_l=fmean(overlaps),
+        bertscore=_mean(alike),
         names_winner=_mean([concluded_winner(text) == winner for text, winner in won]),
         follows_latents=_mean(follows),
         differing_criteria=len(follows),
@@ -97,6 +104,7 @@ def measure_fidelity(
     records: Sequence[Record],
     teacher: Sequence[Trajectory] | None = None,
     similarity: Similarity | None = None,
+    spread: Spread = here,
 ) -> dict[str, Fidelity]:
     """Rows by name. `records` have traces, and `teacher` holds the Stage 1 encoder's latents for those."""
     pairs = [record.pair for record in records]
@@ -108,7 +116,7 @@ def measure_fidelity(
 
     def row(trajectories: Sequence[Trajectory], behind: Sequence[States] | None = None) -> Fidelity:
         texts = [reading.text for reading in interpreter.read(prompts, trajectories)]
-        return score_texts(texts, records, similarity, behind)
+        return score_texts(texts, records, similarity, behind, spread)
 
     own = think(pairs)
     rows = {"Own thoughts": row(own), "Own thoughts, noisy": row(think(pairs, noisy=True))}

@@ -32,7 +32,8 @@ from latentgrm.training.pipeline.stage_config import examples_for, learns_grades
 from latentgrm.training.pipeline.stages import T
 from latentgrm.training.trainers.stage1 import PHASES
 
-_SAMPLE = {"train": 256, "validation": 64, "held_out": 64}
+_TRAINING_SAMPLE, _HELD_OUT_SAMPLE = 256, 64
+"""The second is for each process, as a share of it would not fill a batch."""
 _MOST_STEPS, _TIMED_SECONDS = 40, 4.0
 """A stage stops at whichever comes first, after its longest batch and at least one usual step."""
 
@@ -79,11 +80,11 @@ class _Pilot(AllStages):
         )
         self.num_longest = min(max(batches) * self.num_processes, len(train))
         longest, rest = np.split(np.argsort(-lengths.total), [self.num_longest])
-        usual = np.random.default_rng(0).permutation(rest)[: _SAMPLE["train"]]
+        usual = np.random.default_rng(0).permutation(rest)[:_TRAINING_SAMPLE]
         rows, graded = [*longest, *usual], is_graded(validation)
         self.num_validation = int((~graded).sum())
-        few = min(self.num_validation, _SAMPLE["validation"])
-        sampled = held_out[: _SAMPLE["held_out"]]
+        self.most_held_out = _HELD_OUT_SAMPLE * self.num_processes
+        few, sampled = min(self.num_validation, self.most_held_out), held_out[: self.most_held_out]
         traced = [
             min(sum(bool(r.trace) for r in part), self.recipe.fidelity.pairs) for part in (held_out, sampled)
         ]
@@ -142,7 +143,7 @@ class _Pilot(AllStages):
         super().fit(name, trainer, folder)
         estimate.seconds += (
             (steps - trainer.state.global_step) * timer.step_seconds()
-            + timer.validation * (validations * read / min(read, _SAMPLE["validation"]) - 1)
+            + timer.validation * (validations * read / min(read, self.most_held_out) - 1)
             + timer.save * (saves - 1)
         )
 

@@ -17,12 +17,14 @@ from latentgrm.interpretation.explaining.interpreter import Interpreter
 from latentgrm.interpretation.explaining.readout import prompt_of, think_through
 from latentgrm.interpretation.explaining.replay_hidden import read_hidden_states
 from latentgrm.judging.judge import LatentJudge
-from latentgrm.launching.processes import on_main_process
+from latentgrm.launching.processes import in_shares, on_main_process, together
 from latentgrm.launching.run_folder import Stage
 from latentgrm.launching.trainer_config import lora_config
+from latentgrm.protocol import Pair
 from latentgrm.training.dataset.examples import batches, build_dataset, with_traces
 from latentgrm.training.pipeline.data_stage import load_datasets
 from latentgrm.training.pipeline.judge_stages import JudgeStages
+from latentgrm.training.pipeline.sharing import open_shared
 from latentgrm.training.pipeline.stage_config import READERS, examples_for, stage_lora, stage_names
 from latentgrm.training.thoughts import add_thoughts, open_judge
 from latentgrm.training.trainers.interpreter import InterpreterTrainer
@@ -54,7 +56,9 @@ class AllStages(JudgeStages):
         inputs = [self.learnt, len(self.records)]
         teacher = run.stage("held_out_targets", inputs, self._encode_held_out, on_all_processes=True)
         inputs = [teacher.digest, [stage.digest for stage in readers.values()], self.recipe.fidelity]
-        fidelity = run.stage("fidelity", inputs, partial(self._measure, readers, teacher))
+        fidelity = run.stage(
+            "fidelity", inputs, partial(self._measure, readers, teacher), on_all_processes=True
+        )
         return report | {"fidelity": json.loads((fidelity.path / "fidelity.json").read_bytes())}
 
     def _roll_out(self, folder: Path) -> None:
@@ -104,23 +108,31 @@ class AllStages(JudgeStages):
             e.latents for examples in batches(with_traces(targets), 256) for e in examples if e.latents
         ]
         name = self.recipe.fidelity.bertscore
-        similarity = BertScore.from_pretrained(name) if name else None
-        judge: Any = LatentJudge.from_pretrained(self.judge.path)
-        rows = {}
+        with together():
+            similarity = BertScore.from_pretrained(name) if name else None
+        judge, rows = open_shared(LatentJudge, self.judge.path), {}
         if records:
-            interpreter = Interpreter.from_pretrained(readers["interpreter"].path)
-            measure = partial(measure_fidelity, judge, interpreter, records, latents, similarity)
+            interpreter = open_shared(Interpreter, readers["interpreter"].path)
+            measure = partial(measure_fidelity, judge, interpreter, records, latents, similarity, in_shares)
             rows = self.over_records("explained", measure)
             del interpreter, measure  # Before the next is loaded.
         if records and self.recipe.fidelity.trained_controls:
-            prompts = [prompt_of(judge, record.pair) for record in records]
-            trajectories = [made.trajectory for made in think_through(judge, [each.pair for each in records])]
-            readings = Interpreter.from_pretrained(readers["prompt_only"].path).read(
-                prompts, [trajectory[:0] for trajectory in trajectories]
-            )
-            rows["Prompt-only reader"] = score_texts([read.text for read in readings], records, similarity)
-            model = judge.source.backend.model
-            texts = read_hidden_states(readers["replay_hidden"].path, model, prompts, trajectories)
-            rows["Replay-hidden reader"] = score_texts(texts, records, similarity)
+            for label, texts in _control_texts(readers, judge, [record.pair for record in records]).items():
+                rows[label] = score_texts(texts, records, similarity, spread=in_shares)
         report = {"split": self.split, "pairs": len(records), "rows": {k: asdict(v) for k, v in rows.items()}}
-        (folder / "fidelity.json").write_text(json.dumps(report, indent=1))
+        on_main_process(lambda: (folder / "fidelity.json").write_text(json.dumps(report, indent=1)))
+
+
+def _control_texts(readers: dict[str, Stage], judge: Any, pairs: list[Pair]) -> dict[str, list[str]]:
+    """What each trained control writes for the pairs. `judge` is from `open_shared`."""
+    prompts = [prompt_of(judge, pair) for pair in pairs]
+    trajectories = [made.trajectory for made in think_through(judge, pairs)]
+    readings = open_shared(Interpreter, readers["prompt_only"].path).read(
+        prompts, [trajectory[:0] for trajectory in trajectories]
+    )
+    replay = partial(read_hidden_states, readers["replay_hidden"].path, judge.source.backend.own.model)
+    given = list(zip(prompts, trajectories, strict=True))
+    return {
+        "Prompt-only reader": [reading.text for reading in readings],
+        "Replay-hidden reader": in_shares(lambda part: replay(*zip(*part, strict=True)), given),
+    }

@@ -16,17 +16,18 @@ from transformers import set_seed
 
 from latentgrm.judging.calibration import calibrate, calibrate_grades
 from latentgrm.judging.judge import LatentJudge
-from latentgrm.judging.transformers_backend import TransformersBackend
+from latentgrm.judging.plan import Backend
 from latentgrm.launching.processes import on_main_process
 from latentgrm.launching.run_folder import LOG_NAME, Stage, checkpoint_folder
 from latentgrm.launching.trainer_config import lora_config
-from latentgrm.protocol import Grading, JudgeSettings
+from latentgrm.protocol import Calibration, Grading, JudgeSettings
 from latentgrm.training.dataset.direct import direct_targets
 from latentgrm.training.judge_folder import save_judge, shareable
 from latentgrm.training.model_card import add_results
 from latentgrm.training.modeling.autoencoder import TraceAutoencoder
 from latentgrm.training.pipeline.data_stage import load_datasets, load_responses
 from latentgrm.training.pipeline.report import score_grader, score_judge, with_findings
+from latentgrm.training.pipeline.sharing import open_shared
 from latentgrm.training.pipeline.stage_config import BASELINES, stage_names
 from latentgrm.training.pipeline.stages import Stages
 from latentgrm.training.trainers.baselines import BaselineTrainer, baseline_settings
@@ -58,7 +59,7 @@ class JudgeStages(Stages):
         inputs: Any = [learnt, self.targets.digest, replace(self.settings, rubric_source="").to_dict()]
         self.stage2 = self.trained("stage2", inputs, self._train_stage2)
         inputs = [inputs, self.stage2.digest, recipe.calibration_tolerance, self.settings.rubric_source]
-        self.judge = run.stage("judge", inputs, self._assemble_judge)
+        self.judge = run.stage("judge", inputs, self._make_judge, on_all_processes=True)
         on_main_process(self.announce_judge)
 
         for name in BASELINES:
@@ -66,7 +67,7 @@ class JudgeStages(Stages):
                 baselines[name] = self.trained(name, baseline_inputs, self._train_baseline)
         judges = {name: baselines[name] for name in BASELINES if name in baselines} | {"judge": self.judge}
         inputs = [self.data.digest, [judge.digest for judge in judges.values()]]
-        scored = run.stage("report", inputs, partial(self._score, judges))
+        scored = run.stage("report", inputs, partial(self._score, judges), on_all_processes=True)
         report = with_findings(
             json.loads((scored.path / "report.json").read_bytes()), self.held_out()[1], self.encoder
         )
@@ -105,16 +106,26 @@ class JudgeStages(Stages):
         trainer = Stage2Trainer(self.new_decoder(), args, **self._common(self.settings), **data)
         return trainer, trainer.model.save_pretrained
 
-    def _assemble_judge(self, folder: Path) -> None:
+    def _make_judge(self, folder: Path) -> None:
+        config = on_main_process(partial(self._assemble_judge, folder))
+        # Calibrate the saved weights, on the path that users will run them on.
+        backend = open_shared(LatentJudge, folder).source.backend
+        calibration = self._calibrate(backend)
+        grading = self._calibrate_grades(backend) if self.settings.grading else None
+        replace(shareable(self.settings), calibration=calibration, grading=grading).write_to(config)
+        on_main_process(partial(config.save_pretrained, folder))
+
+    def _assemble_judge(self, folder: Path) -> Any:
+        """Save the merged weights, and return their config."""
         if self.recipe.lora:
             model = PeftModel.from_pretrained(self.new_decoder(), self.stage2.path, torch_device="cpu")
         else:
             model = self.load(str(self.stage2.path))
         model.config.name_or_path = self.recipe.model or ""  # For the card: not an earlier stage's folder.
         save_judge(model, self.tokenizer, self.settings, folder)
-        model.cpu()
-        # Calibrate the saved weights, on the path that users will run them on.
-        backend = TransformersBackend.load(str(folder), self.settings)
+        return model.cpu().config
+
+    def _calibrate(self, backend: Backend) -> Calibration | None:
         steps = int(median_low(self.lengths.latents[~self.is_graded]))
         records = self.records_of("validation")
         seen, tolerance = [record.pair for _, record in self.splits.train], self.recipe.calibration_tolerance
@@ -125,11 +136,9 @@ class JudgeStages(Stages):
             logger.info("Early exits: %s", calibration.early_exits)
         else:
             logger.info("Too few validation pairs to calibrate: the judge will think in full.")
-        grading = self._calibrate_grades(backend) if self.settings.grading else None
-        replace(shareable(self.settings), calibration=calibration, grading=grading).write_to(model.config)
-        model.config.save_pretrained(folder)
+        return calibration
 
-    def _calibrate_grades(self, backend: TransformersBackend) -> Grading:
+    def _calibrate_grades(self, backend: Backend) -> Grading:
         steps = int(median_low(self.lengths.latents[self.is_graded]))
         responses, tolerance = load_responses(self.data.path, "validation"), self.recipe.calibration_tolerance
         seen = [each.pair for _, each in self.splits.graded["train"]]
@@ -155,15 +164,16 @@ class JudgeStages(Stages):
         split, records = self.held_out()
         scores: dict[str, Any] = {}
         report = {"split": split, "pairs": len(records), "scores": scores}
+        report |= {"processes": self.num_processes} if self.num_processes > 1 else {}
         graded_split, responses = self.held_out_responses()
         for name, stage in judges.items():
-            judge = LatentJudge.from_pretrained(stage.path)
+            judge = open_shared(LatentJudge, stage.path)
             scores |= self.over_records("held_out", partial(score_judge, name, judge, records))
             if name == "judge" and responses:
                 grades = self.over_records("held_out", partial(score_grader, judge, responses))
                 report["grades"] = {"split": graded_split, **grades}
             del judge  # Before the next is loaded.
-        (folder / "report.json").write_text(json.dumps(report, indent=1))
+        on_main_process(lambda: (folder / "report.json").write_text(json.dumps(report, indent=1)))
 
     def new_decoder(self) -> Any:
         """What Stage 2 starts from: Stage 1's decoder, or without Stage 1 the backbone."""

@@ -1,7 +1,7 @@
 """The table that ends a run: its judges side by side on held-out pairs, and what that says of the judge."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from statistics import fmean
@@ -14,6 +14,7 @@ from latentgrm.evaluation.controls import NO_LATENTS, NOISE_FREE, commoner_state
 from latentgrm.evaluation.scoring import longer_credit, score, score_grades
 from latentgrm.judging.judge import LatentJudge
 from latentgrm.launching.tables import make_table, show
+from latentgrm.rewards.ranks import rank_and_count
 
 WHOLE, DEFAULT = "Latent, noise-free", "Latent, default"
 _FEWEST_PAIRS = 20
@@ -50,7 +51,7 @@ def score_judge(name: str, judge: LatentJudge, records: Sequence[Record]) -> dic
     ways = {label: partial(judge.compare_many, **options) for label, options in _ROWS[name].items()}
     if name == "judge":
         ways[_CONTROL] = partial(with_shuffled_latents, judge)
-    return {label: asdict(score(decide, records)) for label, decide in ways.items()}
+    return {label: asdict(score(_warm(decide, records), records)) for label, decide in ways.items()}
 
 
 def score_grader(judge: LatentJudge, responses: Sequence[GradedResponse]) -> dict[str, Any]:
@@ -58,8 +59,17 @@ def score_grader(judge: LatentJudge, responses: Sequence[GradedResponse]) -> dic
     ways = {label: partial(judge.grade_many, **options) for label, options in _GRADE_ROWS.items()}
     if not responses:
         return {"responses": 0}
-    scores = {label: asdict(score_grades(grade, responses)) for label, grade in ways.items()}
+    scores = {
+        label: asdict(score_grades(_warm(grade, responses), responses)) for label, grade in ways.items()
+    }
     return {"responses": len(responses), "scores": scores, "commoner_state": commoner_state(responses)}
+
+
+def _warm(decide: Callable, items: Sequence[Record | GradedResponse]) -> Callable:
+    """Scoring warms up on too few pairs to reach every process, and the others' compiling would be timed."""
+    if (processes := rank_and_count()[1]) > 1:
+        decide([item.pair for item in items[:processes]])
+    return decide
 
 
 def with_findings(
@@ -157,6 +167,8 @@ def print_report(report: dict[str, Any]) -> None:
     show(make_table(headings, rows, title))
     if "scores" in report.get("grades", {}):
         _print_grades(report["grades"])
+    if processes := report.get("processes"):
+        show(f"Speeds are those of all {processes} processes together.")
     if "fidelity" in report:
         _print_fidelity(report["fidelity"])
     show(*report["notes"], *report["faults"])
