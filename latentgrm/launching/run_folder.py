@@ -36,7 +36,14 @@ class Stage:
 
 
 def content_key(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+    """Of its JSON, which is never held whole. A function stands for its result, made when its turn comes."""
+    digest = hashlib.sha256()
+    encoder = json.JSONEncoder(
+        sort_keys=True, default=lambda other: other() if callable(other) else str(other)
+    )
+    for piece in encoder.iterencode(value):
+        digest.update(piece.encode())
+    return digest.hexdigest()
 
 
 def weights_key(model: str) -> dict[str, str]:
@@ -89,9 +96,9 @@ class RunFolder:
         """The stage's output, built unless it exists for the same inputs.
 
         `build` fills an empty work folder. A rerun with the same inputs finds its `checkpoint_folder` as it
-        was left.
+        was left. The main process alone takes the `content_key` of `inputs`.
         """
-        key = content_key([RUN_FORMAT, name, inputs])
+        key = on_main_process(lambda: content_key([RUN_FORMAT, name, inputs]))
         work = self._unfinished / f"{name}-{key[:16]}" / "output"
         if finished := on_main_process(lambda: self._finished(name, key, work)):
             logger.info("%s: up to date", name)

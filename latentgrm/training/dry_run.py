@@ -177,7 +177,9 @@ def _measure_records(
     refuse_empty(datasets)
     train, validation = add_graded(datasets, splits, encoder, chunker).values()
     responses = [each.to_row() for name in ("validation", "test") for _, each in splits.graded.get(name, ())]
-    held_out = (json_line(row).encode() for row in splits.rows(splits.validation + splits.test) + responses)
+    held_out = (
+        json_line(row).encode() for row in [*splits.rows(splits.validation + splits.test), *responses]
+    )
     size = train.data.nbytes + validation.data.nbytes + sum(map(len, held_out))
     return Lengths.of(train), is_graded(train), Lengths.of(with_traces(validation, otherwise=train)), size
 

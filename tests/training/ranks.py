@@ -24,23 +24,23 @@ from latentgrm.interpretation.explaining import fidelity
 from latentgrm.judging.transformers_backend import TransformersBackend
 from latentgrm.launching.cluster_trainer import ClusterTrainer
 from latentgrm.launching.run_folder import RunFolder
-from latentgrm.training.pipeline import interpreter_stages
+from latentgrm.training.pipeline import interpreter_stages, stages
 
 RANK = int(os.environ.get("RANK", 0))
 
 
 def counted_work(patch, refusal=None):
     """Fills with this process's plans in each stage, and the other work that the ranks divide."""
-    counts, stages = Counter(), []
+    counts, begun = Counter(), []
 
     def stage(self, name, *args, original=RunFolder.stage, **options):
-        stages.append(name)
+        begun.append(name)
         return original(self, name, *args, **options)
 
     def run_plans(self, plans, original=TransformersBackend.run):
-        if refusal == [RANK, stages[-1]]:
+        if refusal == [RANK, begun[-1]]:
             raise InputError("this backend refuses")
-        counts[stages[-1]] += len(plans)
+        counts[begun[-1]] += len(plans)
         return original(self, plans)
 
     def count(module, name, size=lambda *_: 1):
@@ -49,6 +49,7 @@ def counted_work(patch, refusal=None):
 
     patch.setattr(RunFolder, "stage", stage)
     patch.setattr(TransformersBackend, "run", run_plans)
+    count(stages, "read_splits")
     count(fidelity, "rouge_l")
     count(interpreter_stages, "read_hidden_states", lambda *args: len(args[-1]))
     return counts

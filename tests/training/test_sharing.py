@@ -88,6 +88,10 @@ def test_each_rank_does_only_its_share(runs, work):
     assert sum(shares) == alone[work] + warm_up and min(shares) >= sum(shares) / 3
 
 
+def test_the_first_rank_alone_reads_the_records(runs):
+    assert [rank["judge"]["work"].get("read_splits") for rank in runs[2]] == [1, None]
+
+
 def test_a_fault_in_one_ranks_share_stops_both(runs):
     for rank in runs[2]:
         assert (rank["refused"]["code"], rank["refused"]["message"]) == (

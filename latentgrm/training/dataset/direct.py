@@ -3,27 +3,35 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from datasets import Dataset
 
-from latentgrm.latent import Trajectory
 from latentgrm.protocol import JudgeSettings
-from latentgrm.training.dataset.examples import Example, batches, chunk_sizes, with_latents
+from latentgrm.training.dataset.examples import Example, batches, chunk_sizes, with_steps
+from latentgrm.training.dataset.lengths import Lengths
 from latentgrm.training.dataset.surprise import Surprise
 
 _BOILERPLATE = 0.1
 """What a token weighs beyond its surprise. Boilerplate still tells the judge where in the trace it is."""
 _LAST_PLACE = 0.5
 """Weights fall to this share along a chunk, so that "A beats B" and "B beats A" are different latents."""
+_EXAMPLES_AT_ONCE = 256
 
 
 def direct_targets(dataset: Dataset, surprise: Surprise, settings: JudgeSettings) -> Dataset:
     """The dataset with the latents that Stage 2 learns. `surprise` is that of the training set."""
-    parts = (_latents(examples, surprise, settings) for examples in batches(dataset, 1024))
-    return with_latents(dataset, [latents for part in parts for latents in part])
+    counts = Lengths.of(dataset).latents.astype(int)
+    token_ids, weights = (np.empty((counts.sum(), settings.top_k), kind) for kind in (np.int32, np.float32))
+    start = 0
+    for examples in batches(dataset, _EXAMPLES_AT_ONCE):
+        steps = slice(start, start := start + sum(len(example.boundaries) for example in examples))
+        token_ids[steps], weights[steps] = _latents(examples, surprise, settings)
+    return with_steps(dataset, counts, token_ids, weights)
 
 
-def _latents(examples: Sequence[Example], surprise: Surprise, settings: JudgeSettings) -> list[Trajectory]:
+def _latents(
+    examples: Sequence[Example], surprise: Surprise, settings: JudgeSettings
+) -> tuple[np.ndarray, np.ndarray]:
+    """Token ids and weights, each [chunks, K]."""
     tokens = np.array([token for example in examples for token in example.trace_ids], np.int64)
     sizes = np.array(chunk_sizes(examples), np.int64)
     chunks = np.repeat(np.arange(len(sizes)), sizes)  # [tokens], like `places` and `masses`
@@ -40,7 +48,4 @@ def _latents(examples: Sequence[Example], surprise: Surprise, settings: JudgeSet
     # A chunk of more than K tokens loses the lightest: those that its other tokens give away.
     ranked = np.lexsort((-totals, distinct >> 32))
     kept = ranked[np.searchsorted(distinct >> 32, np.arange(len(sizes)))[:, None] + np.arange(settings.top_k)]
-    token_ids = torch.from_numpy(distinct[kept] & 0xFFFFFFFF)  # [chunks, K]
-    weights = torch.from_numpy(totals[kept] / totals[kept].sum(1, keepdims=True)).float()
-    counts = [len(example.boundaries) for example in examples]
-    return [Trajectory(*part) for part in zip(token_ids.split(counts), weights.split(counts), strict=True)]
+    return distinct[kept] & 0xFFFFFFFF, totals[kept] / totals[kept].sum(1, keepdims=True)

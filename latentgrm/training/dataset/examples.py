@@ -3,9 +3,11 @@
 import hashlib
 import logging
 import math
+from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ from latentgrm.judging.pooling import softmax, support
 from latentgrm.judging.voting import judged_text
 from latentgrm.latent import Trajectory
 from latentgrm.protocol import JudgeOptions, JudgeSettings, Pair, draw_key
+from latentgrm.training.dataset.columns import Columns
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ _FEATURES = Features(
     winner=Value("int8"),
     met=List(Value("float32")),
 )
+_RECORDS_AT_ONCE = 128
 
 
 class LongTraceError(InputError):
@@ -133,13 +137,25 @@ def _example(row: dict[str, Any]) -> Example:
 
 
 def with_latents(dataset: Dataset, latents: Sequence[Trajectory]) -> Dataset:
-    starts, every = np.cumsum([0, *map(len, latents)]), joined(latents)
-    columns = {"latent_ids": every.token_ids.int().numpy(), "latent_weights": every.weights.numpy()}
+    every = joined(latents)
+    return with_steps(dataset, list(map(len, latents)), every.token_ids.int().numpy(), every.weights.numpy())
+
+
+def with_steps(
+    dataset: Dataset, counts: Iterable[int], token_ids: np.ndarray, weights: np.ndarray
+) -> Dataset:
+    """`with_latents`, from each example's number of latents and all of them end to end, [steps, K]."""
+    starts = np.cumsum([0, *counts])
     dataset = dataset.select_columns([name for name in _FEATURES if name in dataset.column_names])
-    for name, values in columns.items():
+    fingerprint = dataset._fingerprint
+    if dataset._indices is not None:  # `add_column` would write the chosen rows beside a mapped file.
+        dataset = dataset.flatten_indices(keep_in_memory=True, new_fingerprint=fingerprint)
+    for name, values in {"latent_ids": token_ids, "latent_weights": weights}.items():
         steps = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
         # Without a fingerprint, `datasets` would pickle the column to make one.
-        fingerprint = hashlib.sha256(dataset._fingerprint.encode() + values.tobytes()).hexdigest()[:16]
+        digest = hashlib.sha256(fingerprint.encode())
+        digest.update(values.ravel().data)
+        fingerprint = digest.hexdigest()[:16]
         dataset = dataset.add_column(
             name, pa.ListArray.from_arrays(starts, steps), new_fingerprint=fingerprint
         )
@@ -147,7 +163,7 @@ def with_latents(dataset: Dataset, latents: Sequence[Trajectory]) -> Dataset:
 
 
 def build_dataset(
-    records: Iterable[tuple[str, Record | GradedResponse]],
+    records: Sequence[tuple[str, Record | GradedResponse]],
     encoder: PromptEncoder,
     chunker: Chunker,
     on_fault: Callable[[str, InputError], None],
@@ -158,31 +174,46 @@ def build_dataset(
     Unless it `needs_trace`, a record whose trace is missing or too long is kept for its label. Graded
     responses come with `encoder.for_grades()`.
     """
-    accepted, records = [], list(records)
-    shown = [attempt(_shown, record, encoder.settings) for _, record in records]
-    encoder = encoder.ready_for(pair for pair in shown if isinstance(pair, Pair))
-    for (place, record), pair in zip(records, shown, strict=True):
-        try:
-            if isinstance(pair, InputError):
-                raise pair
-            if needs_trace and not record.trace:
-                raise InputError("no trace in the `judge` column")
-            accepted.append((place, record, encoder.encode(pair)))
-        except InputError as fault:
-            on_fault(place, fault)
-    columns: dict[str, list[Any]] = {name: [] for name in _FEATURES}
-    chunked = chunker.chunk_many(record.trace or "" for _, record, _ in accepted)
-    progress = tqdm(chunked, "Chunking", total=len(accepted), delay=2)
-    for (place, record, prompt), trace in zip(accepted, progress, strict=True):
+    waiting: deque[tuple[str, int, array, tuple[int, list[float]]]] = deque()  # The chunker reads ahead.
+
+    def traces() -> Iterator[str]:
+        for place, record, prompt in _prompts(tqdm(records, "Chunking", delay=2), encoder, needs_trace):
+            if isinstance(prompt, InputError):
+                on_fault(place, prompt)
+                continue
+            key, targets = draw_key(prompt, record.trace), _targets(record, encoder.settings)
+            waiting.append((place, key, array("I", prompt), targets))
+            yield record.trace or ""
+
+    columns, too_long = Columns(_FEATURES), []
+    for trace in chunker.chunk_many(traces()):
+        place, key, prompt, targets = waiting.popleft()
         fits = (steps := len(trace.boundaries)) <= (cap := encoder.settings.max_steps)
         if needs_trace and not fits:
-            on_fault(place, LongTraceError.of(steps, cap))
+            too_long.append((place, LongTraceError.of(steps, cap)))
             continue
         chunks = (trace.token_ids, trace.boundaries) if fits else ([], [])
-        row = (draw_key(prompt, record.trace), prompt, *chunks, *_targets(record, encoder.settings))
-        for column, value in zip(columns.values(), row, strict=True):
-            column.append(value)
-    return Dataset.from_dict(columns, features=_FEATURES)
+        columns.append((key, prompt, *chunks, *targets))
+    for place, fault in too_long:  # Last, so that the order does not depend on how far the chunker reads.
+        on_fault(place, fault)
+    return columns.finish()
+
+
+def _prompts(
+    records: Iterable[tuple[str, Record | GradedResponse]], encoder: PromptEncoder, needs_trace: bool
+) -> Iterator[tuple[str, Record | GradedResponse, tuple[int, ...] | InputError]]:
+    """Each record with its prompt, or with its fault."""
+    rest = iter(records)
+    while batch := list(islice(rest, _RECORDS_AT_ONCE)):
+        shown = [attempt(_shown, record, encoder.settings) for _, record in batch]
+        ready = encoder.ready_for(pair for pair in shown if isinstance(pair, Pair))
+        for (place, record), pair in zip(batch, shown, strict=True):
+            if isinstance(pair, InputError):
+                yield place, record, pair
+            elif needs_trace and not record.trace:
+                yield place, record, InputError("no trace in the `judge` column")
+            else:
+                yield place, record, attempt(ready.encode, pair)
 
 
 def _shown(record: Record | GradedResponse, settings: JudgeSettings) -> Pair:

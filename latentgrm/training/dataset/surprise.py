@@ -21,7 +21,7 @@ class Surprise:
     def __init__(self, dataset: Dataset) -> None:
         column = dataset.with_format("arrow")["trace_ids"]
         stride = 1 + sum(len(chunk.flatten()) for chunk in column.chunks) // _MOST_TOKENS
-        traces = column.take(np.arange(0, len(column), stride)).to_pylist()
+        traces = [column[row].as_py() for row in range(0, len(column), stride)]  # `take` copies all chunks.
         self._tables = [np.unique(keys, return_counts=True) for keys in _ngram_keys(traces)]
 
     def __call__(self, traces: Sequence[Sequence[int]]) -> NDArray[np.float32]:

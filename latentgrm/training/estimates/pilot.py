@@ -1,5 +1,6 @@
 """A few real steps of every stage, on a sample of the records, to tell what the whole run will take."""
 
+import gc
 import math
 import resource
 import shutil
@@ -61,6 +62,7 @@ class _Pilot(AllStages):
         self.run.before_stage = self._begin
         self.run_stages()
         self._end()
+        gc.collect()  # Trainers in cycles still map the sample's files, which NFS would then not remove.
         # The slowest process, and the fullest.
         every = gather_object([self.estimates])
         return {

@@ -1,6 +1,7 @@
 """The `data` stage: the splits tokenised and chunked, and the files that later stages read them from."""
 
 import logging
+from itertools import chain
 from pathlib import Path
 
 from datasets import Dataset, concatenate_datasets, load_from_disk
@@ -32,15 +33,14 @@ _FAULTS_SHOWN = 20
 
 def tokenize_splits(splits: Splits, encoder: PromptEncoder, chunker: Chunker) -> dict[str, Dataset]:
     """The training and validation sets. `splits` notes each unfit record, and loses the held-out ones."""
-
-    by_place = dict(splits.train + splits.validation + splits.test)
-    overlong: dict[str, Record] = {}
+    total, overlong = sum(map(len, splits.by_name().values())), set[str]()
+    held_out = splits.validation + splits.test
     long_traces: dict[str, int] = {}
 
     def leave_out(place: str, fault: InputError) -> None:
         splits.leave_out(place, fault)
         if isinstance(fault, OverlongError):
-            overlong[place] = by_place[place]
+            overlong.add(place)
         elif isinstance(fault, LongTraceError):
             long_traces[place] = fault.steps
 
@@ -61,8 +61,11 @@ def tokenize_splits(splits: Splits, encoder: PromptEncoder, chunker: Chunker) ->
     others = [fault for fault in splits.left_out if fault[0] not in overlong and fault[0] not in long_traces]
     for place, reason in others[:_FAULTS_SHOWN]:
         logger.warning("Left out %s: %s", place, reason)
+    every = chain(splits.train, held_out) if overlong else ()
     needs = {
-        "max_prompt_tokens": [_prompt_tokens(record, encoder) for record in overlong.values()],
+        "max_prompt_tokens": [
+            _prompt_tokens(record, encoder) for place, record in every if place in overlong
+        ],
         "max_steps": list(long_traces.values()),
     }
     if causes := [
@@ -71,7 +74,7 @@ def tokenize_splits(splits: Splits, encoder: PromptEncoder, chunker: Chunker) ->
         for key, sizes in needs.items()
         if sizes
     ]:
-        counts = f"{len(overlong) + len(long_traces):,} of {len(by_place):,}"
+        counts = f"{len(overlong) + len(long_traces):,} of {total:,}"
         logger.warning("%s records are left out for length: %s.", counts, "; ".join(causes))
     return datasets
 
@@ -161,11 +164,9 @@ def _save_left_out(splits: Splits, folder: Path) -> None:
 
 
 def load_datasets(folder: Path, graded: bool = True) -> dict[str, Dataset]:
-    """As keyword arguments of a trainer. In memory, so that no cache file is written beside them."""
+    """As keyword arguments of a trainer. They are mapped, so the processes of a machine share one copy."""
     names = {"train_dataset": "train", "eval_dataset": "validation"}
-    loaded = {
-        argument: load_from_disk(folder / name, keep_in_memory=True) for argument, name in names.items()
-    }
+    loaded = {argument: load_from_disk(folder / name) for argument, name in names.items()}
     return loaded if graded else {argument: only_pairs(dataset) for argument, dataset in loaded.items()}
 
 

@@ -82,7 +82,7 @@ class AllStages(JudgeStages):
             # Whichever has already learnt to read these latents.
             self.new_decoder() if self.stage1 else self.load(str(self.judge.path)),
             args,
-            train_dataset=load_from_disk(self.rollouts.path / "train", keep_in_memory=True),
+            train_dataset=load_from_disk(self.rollouts.path / "train"),
             eval_dataset=load_datasets(self.targets.path)["eval_dataset"],
             processing_class=self.tokenizer,
             settings=self.settings,
@@ -94,11 +94,10 @@ class AllStages(JudgeStages):
     def _encode_held_out(self, folder: Path) -> None:
         def chunk() -> Any:
             # Held-out pairs are known to fit the prompt. A trace too long for the judge gets no latents.
-            placed = (("", record) for record in self.records)
+            placed = [("", record) for record in self.records]
             return build_dataset(placed, self.encoder, self.new_chunker(), print, needs_trace=False)
 
-        targets = self.over_records("traced", partial(self.target_maker(folder), on_main_process(chunk)))
-        on_main_process(lambda: targets.save_to_disk(folder / "targets"))
+        self.over_records("traced", partial(self.target_writer(folder), on_main_process(chunk), "targets"))
 
     def _measure(self, readers: dict[str, Stage], teacher: Stage, folder: Path) -> None:
         targets = load_from_disk(teacher.path / "targets")

@@ -88,18 +88,26 @@ class JudgeStages(Stages):
         trainer = Stage1Trainer(self.new_autoencoder(), args, processing_class=self.tokenizer, **data)
         return trainer, trainer.model.save
 
-    def target_maker(self, folder: Path) -> Callable[[Dataset], Dataset]:
-        """From examples to the same with their latents, by the recipe's `targets`. For all processes."""
-        if self.stage1:
-            trainer, _ = self._train_phase(self.phase, self.config(self.phase, checkpoint_folder(folder)))
-            return trainer.export_targets
-        return partial(direct_targets, surprise=self.surprise, settings=self.settings)
+    def target_writer(self, folder: Path) -> Callable[[Dataset, str], None]:
+        """Saves examples with their latents, by the recipe's `targets`, under a name. For all processes."""
+
+        def write_direct(dataset: Dataset, name: str) -> None:
+            on_main_process(
+                lambda: direct_targets(dataset, self.surprise, self.settings).save_to_disk(folder / name)
+            )
+
+        def write_encoded(dataset: Dataset, name: str) -> None:
+            on_main_process(partial(trainer.export_targets(dataset).save_to_disk, folder / name))
+
+        if not self.stage1:
+            return write_direct
+        trainer, _ = self._train_phase(self.phase, self.config(self.phase, checkpoint_folder(folder)))
+        return write_encoded
 
     def _export_targets(self, folder: Path) -> None:
-        make_targets, datasets = self.target_maker(folder), load_datasets(self.data.path).values()
+        write, datasets = self.target_writer(folder), load_datasets(self.data.path).values()
         for name, dataset in zip(("train", "validation"), datasets, strict=True):
-            targets = self.over_records(name, partial(make_targets, dataset))
-            on_main_process(partial(targets.save_to_disk, folder / name))
+            self.over_records(name, partial(write, dataset, name))
 
     def _train_stage2(self, name: str, args: Any) -> tuple[Any, Callable]:
         data = load_datasets(self.targets.path)
@@ -110,6 +118,7 @@ class JudgeStages(Stages):
         config = on_main_process(partial(self._assemble_judge, folder))
         # Calibrate the saved weights, on the path that users will run them on.
         backend = open_shared(LatentJudge, folder).source.backend
+        # Training pairs decide no rollout, so it is enough that the main process, which saves, has them.
         calibration = self._calibrate(backend)
         grading = self._calibrate_grades(backend) if self.settings.grading else None
         replace(shareable(self.settings), calibration=calibration, grading=grading).write_to(config)
@@ -128,7 +137,7 @@ class JudgeStages(Stages):
     def _calibrate(self, backend: Backend) -> Calibration | None:
         steps = int(median_low(self.lengths.latents[~self.is_graded]))
         records = self.records_of("validation")
-        seen, tolerance = [record.pair for _, record in self.splits.train], self.recipe.calibration_tolerance
+        seen, tolerance = self.training_pairs(), self.recipe.calibration_tolerance
         calibration = self.over_records(
             "validation", partial(calibrate, records, self.encoder, backend, steps, tolerance, seen)
         )
@@ -141,7 +150,7 @@ class JudgeStages(Stages):
     def _calibrate_grades(self, backend: Backend) -> Grading:
         steps = int(median_low(self.lengths.latents[self.is_graded]))
         responses, tolerance = load_responses(self.data.path, "validation"), self.recipe.calibration_tolerance
-        seen = [each.pair for _, each in self.splits.graded["train"]]
+        seen = self.training_pairs(graded=True)
         grading = self.over_records(
             "validation", partial(calibrate_grades, responses, self.encoder, backend, steps, tolerance, seen)
         )

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ _TYPICAL_STEPS = 75
 _KEPT_SHARE = 0.995
 _HEADROOM = 1.5
 """Chunks may be a sixth shorter than the rate, and the judge may think for longer than its teacher."""
-_MOST_MEASURED = 4096
+_MOST_MEASURED, _TRACES_AT_ONCE = 4096, 256
 _ENOUGH_RESPONSES = 200
 """To learn a place in the rubric from. With little data, half as many as the commonest length has."""
 
@@ -65,11 +66,15 @@ def _fit_steps(recipe: Recipe, splits: Splits, tokenizer: Any, config: Any) -> S
     judge, rate, cap = recipe.judge, recipe.chunking.rate, recipe.judge.max_steps
     if rate and cap:
         return Sizing(splits.judge_settings(tokenizer, judge), rate, None)
-    traces = [whole_characters(record.trace) for _, record in splits.train if record.trace] or [""]
-    encodings = text_tokenizer(tokenizer).encode_batch_fast(
-        traces[:: math.ceil(len(traces) / _MOST_MEASURED)]
+    stride = math.ceil(sum(bool(record.trace) for _, record in splits.train) / _MOST_MEASURED) or 1
+    traces = (whole_characters(record.trace) for _, record in splits.train if record.trace)
+    sample, encode = (
+        list(islice(traces, 0, None, stride)) or [""],
+        text_tokenizer(tokenizer).encode_batch_fast,
     )
-    typical, long = np.quantile(list(map(len, encodings)), [0.5, _KEPT_SHARE], method="higher").tolist()
+    parts = (sample[start : start + _TRACES_AT_ONCE] for start in range(0, len(sample), _TRACES_AT_ONCE))
+    lengths = [len(encoding) for part in parts for encoding in encode(part)]
+    typical, long = np.quantile(lengths, [0.5, _KEPT_SHARE], method="higher").tolist()
     rate = rate or max(_LEAST_RATE, min(math.ceil(typical / _TYPICAL_STEPS), _TOKENS_PER_KEPT * judge.top_k))
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
     window = int(min(positions, tokenizer.model_max_length))

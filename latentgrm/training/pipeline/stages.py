@@ -7,6 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import pyarrow as pa
+from accelerate import PartialState
 from datasets import load_from_disk
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
@@ -18,7 +20,7 @@ from latentgrm.launching.checkpoints import train_resumably
 from latentgrm.launching.processes import on_main_process
 from latentgrm.launching.run_folder import RunFolder, Stage, checkpoint_folder, content_key, weights_key
 from latentgrm.launching.trainer_config import deciding_fields
-from latentgrm.protocol import LOCAL_CODE_ONLY
+from latentgrm.protocol import LOCAL_CODE_ONLY, Pair
 from latentgrm.training.dataset.examples import is_graded
 from latentgrm.training.dataset.lengths import Lengths
 from latentgrm.training.dataset.surprise import Surprise
@@ -29,7 +31,7 @@ from latentgrm.training.pipeline.data_stage import load_records, load_responses,
 from latentgrm.training.pipeline.preflight import backbone_dtype, check_recipe
 from latentgrm.training.pipeline.recipe import Recipe
 from latentgrm.training.pipeline.sizing import fit_sizes
-from latentgrm.training.pipeline.splits import read_splits
+from latentgrm.training.pipeline.splits import Splits, read_splits
 from latentgrm.training.pipeline.stage_config import (
     READERS,
     learns_grades,
@@ -45,6 +47,9 @@ T = TypeVar("T")
 
 
 class Stages:
+    splits: Splits
+    """On the main process alone."""
+
     def __init__(self, recipe: Recipe, num_processes: int) -> None:
         check_recipe(recipe, num_processes)
         self.recipe, self.run, self.num_processes = recipe, RunFolder(recipe.output_dir), num_processes
@@ -57,11 +62,12 @@ class Stages:
         """The backbone and data stages."""
         # A backbone that cannot be trained is refused before its weights are fetched.
         config = trainable_config(self.recipe.model) if self.recipe.model else None
-        self.splits = read_splits(self.recipe.data, self.recipe.judge.description, self.recipe.grading)
+        on_main_process(self._read_records)
         self.backbone, self.weights = self._find_backbone()
         self.tokenizer = AutoTokenizer.from_pretrained(self.backbone, trust_remote_code=False)
         config = config or trainable_config(self.backbone)
-        self.settings, self.rate, choice = fit_sizes(self.recipe, self.splits, self.tokenizer, config)
+        sizing = on_main_process(lambda: fit_sizes(self.recipe, self.splits, self.tokenizer, config))
+        self.settings, self.rate, choice = sizing
         if choice:
             on_main_process(lambda: logger.info(choice))
         self.data = self._prepare_data()
@@ -117,6 +123,12 @@ class Stages:
         test = load_responses(self.data.path, "test")
         return ("test", test) if test else ("validation", load_responses(self.data.path, "validation"))
 
+    def training_pairs(self, graded: bool = False) -> list[Pair]:
+        """Empty on all processes but the main one."""
+        if not PartialState().is_main_process:
+            return []
+        return [each.pair for _, each in (self.splits.graded["train"] if graded else self.splits.train)]
+
     def records_of(self, split: str) -> list[Record]:
         return load_records(self.data.path / f"{split}.jsonl", self.settings.description)
 
@@ -130,33 +142,37 @@ class Stages:
     def load(self, name: str) -> Any:
         return AutoModelForCausalLM.from_pretrained(name, dtype=self.dtype, **LOCAL_CODE_ONLY)
 
+    def _read_records(self) -> None:
+        recipe = self.recipe
+        self.splits = read_splits(recipe.data, recipe.judge.description, recipe.grading, self.run.path)
+
     def _find_backbone(self) -> tuple[str, Any]:
         """Its name, and something that changes when its weights do."""
         recipe = self.recipe
         if recipe.model is None:
-            texts, shape = self.splits.texts(recipe.judge), recipe.from_scratch or {}
+            texts, shape = lambda: self.splits.texts(recipe.judge), recipe.from_scratch or {}
 
             def build(folder: Path) -> None:
                 set_seed(recipe.seed)
-                tokenizer = scratch.train_tokenizer(texts, **shape)
+                tokenizer = scratch.train_tokenizer(texts(), **shape)
                 tokenizer.save_pretrained(folder)
                 scratch.new_backbone(tokenizer, **shape).save_pretrained(folder)
 
-            stage = self.run.stage("backbone", [content_key(texts), recipe.from_scratch, recipe.seed], build)
+            inputs = [lambda: content_key(texts()), recipe.from_scratch, recipe.seed]
+            stage = self.run.stage("backbone", inputs, build)
             return str(stage.path), stage.digest
         return recipe.model, weights_key(recipe.model)
 
     def _prepare_data(self) -> Stage:
         def build(folder: Path) -> None:
-            save_splits(splits, self.encoder, self.new_chunker(), self.recipe.rewards, folder)
+            save_splits(self.splits, self.encoder, self.new_chunker(), self.recipe.rewards, folder)
+            pa.default_memory_pool().release_unused()  # It would keep the freed datasets' memory.
 
-        splits = self.splits
-        records = {name: splits.rows(part) for name, part in splits.by_name().items()} | splits.graded_rows()
         # Noise and top-K leave the data as it is; the markers reach every later stage through this key.
         prompt = replace(self.settings, top_k=0, noise_scale=0, rubric_source="").to_dict()
         inputs = [
-            records,
-            splits.left_out + splits.ties,
+            lambda: self.splits.lazy_rows(),
+            lambda: self.splits.left_out + self.splits.ties,
             prompt,
             self.recipe.chunking.model_copy(update={"rate": self.rate}),
             self.encoder.text_tokenizer.to_str(),
