@@ -6,6 +6,7 @@ Most are covered where they are used:
   `_load_from_checkpoint` and `_load_best_model`: `training/test_faults.py` and `training/test_cluster.py`.
 - `_attn_implementation`, `_supports_sdpa` and TRL's kernel: `training/test_losses.py`.
 - `_hf_deepspeed_config_weak_ref`, and what a reward reads of its trainer: `rewards/`.
+- The fingerprint and the pickler of `datasets`: `training/test_data_memory.py`.
 - vLLM's hooks: `vllm_engine/`.
 """
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
+from accelerate.utils import gather_object
 from transformers import AutoTokenizer
 
 from benchmarks.common import SMOLLM2, parser_for, peak_resident_bytes, print_table
@@ -94,7 +95,8 @@ def main() -> None:
         with suppress(Reached):
             stages.run_stages()
         measure("targets")
-    print_table(["Process", "After", "Peak so far, GB", "Seconds"], rows)
+    rows = gather_object(rows)
+    on_main_process(lambda: print_table(["Process", "After", "Peak so far, GB", "Seconds"], rows))
     if not args.folder:
         on_main_process(lambda: shutil.rmtree(folder))
 
