@@ -106,19 +106,23 @@ def latent_step(
     logits: Tensor,
     keys: Tensor,
     steps: Tensor,
-    noise_scales: Tensor,
+    noise_scales: Tensor | None,
     *,
     top_k: int,
     end_id: int,
     explicit: bool = False,
 ) -> Step:
-    """Choose the next latent from logits [..., V].
+    """Choose the next latent from logits [..., V]. Scales that are all 0 may be None, which saves the draw.
 
     A latent judge stops when the end marker leads before noise. An explicit judge is the case where the
     heaviest token takes all the weight, which is top-K sampling; it stops when it samples the marker.
     """
     token_ids, log_weights = top_k_weights(logits, top_k)
-    weights = perturb(log_weights, token_ids, keys, steps, noise_scales)
+    weights = (
+        log_weights.softmax(-1)
+        if noise_scales is None
+        else perturb(log_weights, token_ids, keys, steps, noise_scales)
+    )
     if not explicit:
         return Step(token_ids, weights, token_ids[..., 0] == end_id)
     sampled = weights.argmax(-1, keepdim=True)

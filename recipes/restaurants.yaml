@@ -18,7 +18,7 @@ judge:
   max_prompt_tokens: 512
   rubric_source: recipes/restaurants/prepare.py, from the labelled facts
 
-calibration_tolerance: 0.002
+calibration_tolerance: 0.003
 
 targets: direct
 chunking: {method: blockwise, rate: 10}

@@ -3,7 +3,18 @@ import math
 import pytest
 import torch
 
-from latentgrm.latent import Trajectory, gumbel_noise, label_logits, latent_step, mix, should_stop
+from latentgrm.latent import (
+    Trajectory,
+    gumbel_noise,
+    label_logits,
+    latent_step,
+    mix,
+    pack_latents,
+    packed_step_bytes,
+    should_stop,
+    top_k_weights,
+    unpack_latents,
+)
 
 LOGITS = torch.tensor([0.0, 2.0, -9.0, 1.5, 1.0])
 
@@ -70,3 +81,21 @@ def test_trajectories_slice_by_step_and_may_be_empty():
     trajectory = Trajectory.from_lists([[1, 2], [3, 4]], [[0.5, 0.5], [1.0, 0.0]], top_k=2)
     assert trajectory[1:].token_ids.tolist() == [[3, 4]]
     assert Trajectory.from_lists([], [], top_k=2).weights.shape == (0, 2)
+
+
+def test_the_search_by_blocks_finds_the_likeliest_tokens():
+    logits = torch.randn(3, 7, 4096, generator=torch.Generator().manual_seed(0))
+    logits[0, :, 100:112] += 9  # All ten in one block.
+    token_ids, log_weights = top_k_weights(logits.requires_grad_(), 10)
+    expected = logits.topk(10)
+    assert torch.equal(token_ids, expected.indices)
+    assert torch.equal(log_weights, expected.values.log_softmax(-1))
+    assert torch.autograd.grad(log_weights[..., 0].sum(), logits)[0].count_nonzero() == 3 * 7 * 10
+
+
+def test_packed_latents_are_cut_and_joined_as_bytes():
+    token_ids, weights = torch.arange(12).view(4, 3) * 2**27, torch.rand(4, 3)
+    packed = pack_latents(token_ids[:1], weights[:1]) + pack_latents(token_ids[1:], weights[1:])
+    rest = unpack_latents(packed[2 * packed_step_bytes(3) :], 3)
+    assert torch.equal(rest.token_ids, token_ids[2:]) and torch.equal(rest.weights, weights[2:])
+    assert len(unpack_latents(b"", 3)) == 0

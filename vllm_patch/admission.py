@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 
-from latentgrm.latent import pack_latents, unpack_latents
+from latentgrm.latent import pack_latents
 from latentgrm.protocol import JudgeSettings, draw_key
 from vllm_patch.state import RolloutState, filler_id
 
@@ -89,17 +89,22 @@ def admit(
     params.seed = draw_key(params.seed or 0, tuple(tokens)) if key is None else key
     params.extra_args = state.to_args()
     # The scheduler ends the request at its label. No placeholder or end marker may do so sooner.
-    given = unpack_latents(state.latents, settings.top_k)
-    params.max_tokens = most_tokens - len(given)
+    placeholders = _placeholders(arguments, settings)
+    params.max_tokens = most_tokens - len(placeholders)
     params.stop, params.stop_token_ids, params.ignore_eos = [], [], True
     params._eos_token_id, params._stop_token_ids_set = None, frozenset()
     params.include_stop_str_in_output = True
-    # Given latents are prefilled with the prompt, each in the place of a token.
-    heaviest = given.token_ids.gather(1, given.weights.argmax(1, keepdim=True))[:, 0].tolist()
-    request.prompt_token_ids = tokens + [
-        filler_id(settings) if each == settings.end_id else each for each in heaviest
-    ]
+    request.prompt_token_ids = tokens + placeholders
     return request
+
+
+def _placeholders(arguments: LatentArguments, settings: JudgeSettings) -> list[int]:
+    """Given latents are prefilled with the prompt, each in the place of its heaviest token."""
+    ids, weights, top_k = arguments.latent_prefix_ids, arguments.latent_prefix_weights, settings.top_k
+    places = (
+        max(range(first, first + top_k), key=weights.__getitem__) for first in range(0, len(ids), top_k)
+    )
+    return [filler_id(settings) if ids[place] == settings.end_id else ids[place] for place in places]
 
 
 def _read_arguments(params: Any) -> LatentArguments | None:
@@ -146,6 +151,6 @@ def _initial_state(
         )
     if max(ids, default=0) >= vocab_size:
         raise VLLMValidationError(f"latent_prefix_ids must be below the vocabulary's size, {vocab_size:,}.")
-    latents = pack_latents(np.reshape(ids, (-1, top_k)), np.reshape(weights, (-1, top_k)))
+    latents = pack_latents(np.reshape(ids, (-1, top_k)), np.reshape(weights, (-1, top_k))) if ids else b""
     limits = arguments.latent_min_steps, max_steps, arguments.latent_noise_scale
     return RolloutState(start, *limits, bytearray(latents), bool(arguments.latent_quiet))

@@ -12,10 +12,8 @@ from vllm_patch.votes import attend_in_groups
 
 def share_prompts(config: Any) -> bool:
     """Whether the engine's attention is of the plain kind that allows it. If not, it stays as it is."""
-    impls = [
-        getattr(layer, "impl", None) for layer in config.compilation_config.static_forward_context.values()
-    ]
-    impls = list(filter(None, impls))
+    layers = config.compilation_config.static_forward_context.values()
+    impls = [layer.impl for layer in layers if hasattr(layer, "impl")]
     is_plain = all(
         type(impl).__name__ == "FlashAttentionImpl"
         and (impl.vllm_flash_attn_version, impl.sliding_window, impl.dcp_world_size) == (3, (-1, -1), 1)

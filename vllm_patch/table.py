@@ -83,7 +83,9 @@ class RolloutTable:
         latents = mix(embed, self._token_ids[slots, columns], self._weights[slots, columns])
         return torch.where((steps < lengths)[:, None], latents, tokens)
 
-    def advance(self, logits: Tensor, slots: Tensor, positions: Tensor, sampling: Tensor) -> LogprobRows:
+    def advance(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, sampling: Tensor, is_noisy: bool = True
+    ) -> LogprobRows:
         """Decide what stands at `positions` [B], from the logits [B, V] of the positions before.
 
         `sampling` [B] is false for an unfinished prefill chunk, whose logits must leave no trace.
@@ -96,7 +98,7 @@ class RolloutTable:
             logits,
             keys,
             steps,
-            self._noise_scales[slots],
+            self._noise_scales[slots] if is_noisy else None,
             top_k=settings.top_k,
             end_id=settings.end_id,
             explicit=settings.reasoning == "explicit",

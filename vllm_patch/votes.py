@@ -54,7 +54,7 @@ class VoteGroups:
     def prepare(
         self, keys: np.ndarray, prompt_tokens: np.ndarray, seq_lens: Tensor, block_table: Tensor, always: bool
     ) -> SharedPrompts | None:
-        """`keys` and `prompt_tokens` are [D]. None if no row shares anything, unless it is `always` needed."""
+        """`keys` and `prompt_tokens` are [D]. None if no row shares anything, unless `always`."""
         starts, shared = group_votes(keys, prompt_tokens // self.block_size)
         if not (always or shared.any()):
             return None

@@ -47,6 +47,7 @@ class LatentModelState(DefaultModelState):
         settings = JudgeSettings.from_config(self.model_config.hf_config)
         self.table = RolloutTable(settings, self.max_num_reqs, self.device)
         self.starts = np.full(self.max_num_reqs, NEVER)
+        self.is_noisy = np.zeros(self.max_num_reqs, bool)
         self._arrivals: dict[int, tuple[RolloutState, int] | None] = {}
         # The model always reads this buffer, so that CUDA graphs find their input at one address.
         shape = (self.max_num_tokens, self.inputs_embeds_size)
@@ -60,10 +61,11 @@ class LatentModelState(DefaultModelState):
         params = new_req_data.sampling_params
         state = RolloutState.from_params(params)
         self.starts[req_index] = NEVER if state is None else state.start
+        self.is_noisy[req_index] = bool(state and state.noise_scale)
         self._arrivals[req_index] = None if state is None else (state, params.seed % 2**32)
         if state is not None and self._shares_prompts:
             prompt = np.array(new_req_data.prefill_token_ids[: state.start], np.int32)
-            self._prompt_keys[req_index] = hashlib.sha256(prompt).digest()[:16]
+            self._prompt_keys[req_index] = hashlib.sha256(prompt.data).digest()[:16]
 
     def apply_staged_writes(self) -> None:
         super().apply_staged_writes()
@@ -134,7 +136,9 @@ class LatentSampler:
             return self._stock(logits, batch)
         slots, seq_lens = batch.idx_mapping, batch.seq_lens[: batch.num_reqs]
         sampling = seq_lens >= self._stock.req_states.prefill_len.gpu[slots]
-        rows = self._state.table.advance(logits, slots, seq_lens, sampling)
+        rows = self._state.table.advance(
+            logits, slots, seq_lens, sampling, self._state.is_noisy[batch.idx_mapping_np].any()
+        )
         tokens = rows.token_ids[:, :1].contiguous()
         logprobs = LogprobsTensors(rows.token_ids, rows.logprobs, torch.ones_like(slots))
         if is_latent.all() and not self._stock.compute_nans:

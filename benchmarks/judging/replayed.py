@@ -1,9 +1,9 @@
-"""`latentgrm bench` at a large model's shape, with random weights that think and exit as a trained judge does.
+"""`latentgrm bench` at a large shape, with random weights that think and exit as a trained judge does.
 
     python -m benchmarks.judging.replayed JUDGE PAIRS [--model qwen3-8b] [--backend vllm]
 
-JUDGE first judges PAIRS. Each long prompt then replays one of those verdicts: the real protocol runs, and each
-rollout gets its recorded logits and its length, scaled to the paper's mean of 75. Prompts average 1,000 tokens.
+JUDGE first judges PAIRS. Prompts of mixed lengths, 1,000 tokens on average, then replay those verdicts: the
+real protocol runs, and each rollout gets its recorded logits and length, scaled to the paper's mean of 75.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Microseconds of Python on vLLM's host for each rollout and step: latents beside plain tokens, on one engine.
+"""Microseconds of vLLM's host for each rollout and step: latents beside plain tokens, on one engine.
 
     python -m benchmarks.judging.vllm_host JUDGE [--rollouts N]
 

@@ -154,7 +154,7 @@ def peak_bytes(device: str) -> int:
 
 
 def stage2_flops(config: Any, data: Dataset) -> float:
-    """Of one epoch under LoRA: frozen matrices twice, adapters thrice, causal attention and the latents' head."""
+    """Of one epoch: frozen matrices twice, adapters thrice, causal attention, and the latents' head."""
     shape, (prompts, _, latents) = Backbone.of(config, LORA), Lengths.of(data)
     tokens, frozen = prompts + latents, shape.parameters - shape.embeddings
     each = 4 * frozen + 6 * shape.adapter + 6 * shape.layers * shape.queries * tokens

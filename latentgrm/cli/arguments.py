@@ -18,7 +18,7 @@ DTYPES = ["auto", "float32", "bfloat16", "float16"]
 
 
 def add_input_arguments(parser: argparse.ArgumentParser, otherwise: str = "") -> None:
-    """`file`, `columns`, `split` and `revision`, as `read_rows` takes them. With `otherwise`, none is needed."""
+    """`file`, `columns`, `split` and `revision`, for `read_rows`. With `otherwise`, the file is optional."""
     kinds = "JSON Lines, JSON, CSV, TSV, Parquet, a hub id, or -" + (otherwise and f" (default: {otherwise})")
     parser.add_argument("file", metavar="FILE", nargs="?" if otherwise else None, help=kinds)
     parser.add_argument(

@@ -19,12 +19,13 @@ from latentgrm.description import JudgeDescription, labels_of
 from latentgrm.errors import InputError, caught
 from latentgrm.evaluation.benchmarks.loading import DOMAINS, BadRow, Benchmark, BenchmarkPair
 from latentgrm.evaluation.benchmarks.rubrics import RUBRICS_SUFFIX
-from latentgrm.evaluation.judges.adapters import Adapter, ByScores
+from latentgrm.evaluation.judges.adapters import Adapter, ByScores, LatentAdapter
 from latentgrm.evaluation.judges.named import NamedJudge
 from latentgrm.evaluation.outcomes import Outcome, Run
 from latentgrm.generation import RubricWriter
 from latentgrm.judging.identity import short_digest
 from latentgrm.judging.rubrics import RubricSupply
+from latentgrm.judging.sources.local import LocalSource
 from latentgrm.protocol import Pair
 
 _Line = BenchmarkPair | BadRow
@@ -94,6 +95,7 @@ class LiveRun:
         self.named = judge if isinstance(judge, NamedJudge) else None
         if folder and not self.named:
             raise InputError("to keep verdicts, give the judge by its name or as a `JudgeSpec`")
+        self._has_own_window = window is not None
         self.window = window or (_ENGINE_WINDOW if self.named and self.named.is_engine else _WINDOW)
         # The digests read every weight, so they are made only for a folder.
         self._job, self._rubric_job = self.named.fingerprints() if self.named and folder else ({}, {})
@@ -140,6 +142,9 @@ class LiveRun:
             return
         judge = self.judge.open() if isinstance(self.judge, NamedJudge) else self.judge
         judge.warm_up()
+        source = judge.judge.source if isinstance(judge, LatentAdapter) else None
+        if isinstance(source, LocalSource) and not self._has_own_window:
+            self.window = max(_WINDOW, source.window // 2)  # Each pair is read in both orders.
         prepared, rates = [], not labels_of(judge.description).is_pairwise
         judges = [ByScores(judge) if rates and each.is_pairwise else judge for each in benchmarks]
         for judge, benchmark, cases in zip(judges, benchmarks, pending, strict=True):

@@ -69,7 +69,7 @@ class JudgeJob(RowJob[_Task]):
     def load(self) -> None:
         self.check_rubric_is_read(self.judge)
         if isinstance(source := self.judge.source, LocalSource):
-            self.window = source.backend.window
+            self.window = source.window
         else:
             self.identity  # noqa: B018  The judge that the run begins with.
 

@@ -115,10 +115,6 @@ class Runner(Protocol):
 
 
 class Backend(Runner, Protocol):
-    @property
-    def window(self) -> int:
-        """How many plans a caller with a long file should run at a time."""
-
     def check(self, plan: Plan[Any]) -> None:
         """Raise `InputError` if the plan is too long for this backend."""
 

@@ -1,9 +1,9 @@
 """Time methods in turns on the same cases, so that a machine's moods fall on all alike."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from time import perf_counter
 
 from tqdm import tqdm
 
@@ -51,8 +51,8 @@ def time_in_turns(
 
 
 def timed(method: Method, cases: Sequence[Case]) -> tuple[Outcome, float]:
-    start = time.perf_counter()
-    return method(cases), time.perf_counter() - start
+    start = perf_counter()
+    return method(cases), perf_counter() - start
 
 
 def _speed(name: str, cases: Sequence[Case], outcome: Outcome, seconds: list[float]) -> Speed:

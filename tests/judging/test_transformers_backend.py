@@ -206,7 +206,10 @@ def test_large_attention_scores_survive_bfloat16():
     queries, keys, values = torch.randn(3, 2, 16, 64).bfloat16()
     keys = keys + 30 * torch.randn(64).bfloat16()
     exact = scaled_dot_product_attention(queries.float(), keys.float(), values.float())
-    output = attention._attend_by_products(queries, keys, values, keys.new_zeros(16, 16), 64**-0.5)
+    (cache := KVCache(1, 16)).write(0, keys.transpose(0, 1), torch.zeros(16).long(), torch.arange(16))
+    output = attention._attend_by_products(
+        queries, cache.tensors[0][0], values, keys.new_zeros(16, 16), 64**-0.5
+    )
     assert (output - exact).norm() < 0.01 * exact.norm()
 
 

@@ -10,7 +10,7 @@ from latentgrm.data.prompt.encoder import PromptEncoder
 from latentgrm.errors import InputError, all_or_raise, attempt, for_sound_items
 from latentgrm.judging.grading import plan_grade, rubric_parts
 from latentgrm.judging.identity import judge_identity
-from latentgrm.judging.plan import Backend, Plan, T
+from latentgrm.judging.plan import ENGINE_WINDOW, Backend, Plan, T
 from latentgrm.judging.voting import check_pair, likely_pairs, plan_replay, plan_verdict
 from latentgrm.protocol import JudgeOptions, Pair, Verdict
 
@@ -29,6 +29,11 @@ class LocalSource:
         if self.name is None:
             raise InputError("this judge was not opened from a folder or a hub id, so nothing identifies it")
         return judge_identity(self.name)
+
+    @property
+    def window(self) -> int:
+        """How many pairs a caller with a long file should send at a time."""
+        return getattr(self.backend, "window", ENGINE_WINDOW)
 
     def for_grades(self) -> "LocalSource":
         return _LocalGrader(self)

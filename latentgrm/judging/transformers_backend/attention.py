@@ -24,8 +24,6 @@ def _prefers_products(grid: Tensor) -> bool:
 
 def _attend_by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     """All are [batch, length, size]."""
-    if keys.dtype != torch.float32:  # Scores are rounded here, so their common offset goes first.
-        keys = keys - keys[:, :1]
     return torch.baddbmm(mask, queries, keys.mT, alpha=scale).softmax(-1) @ values
 
 
@@ -52,8 +50,12 @@ class KVCache:
     columns: int
     tensors: list[Tensor] = field(default_factory=list)
     """Keys and values [R, H, C, D] in turn, layer by layer."""
+    _offsets: dict[int, Tensor] = field(default_factory=dict)
 
     def write(self, index: int, states: Tensor, row: Tensor, column: Tensor) -> None:
+        if index % 2 == 0 and _prefers_products(states):
+            # There, scores are rounded to bfloat16. Taking one key from all removes their common offset.
+            states = states - self._offsets.setdefault(index, states[:1].clone())
         if index == len(self.tensors):
             # Zeros, because a masked NaN would still spread.
             self.tensors.append(states.new_zeros(self.rows, states.shape[1], self.columns, states.shape[2]))

@@ -58,7 +58,7 @@ class Batch:
             others = (seat for seat in self.seating.seats if seat.prompt and seat.number not in numbers)
             held = [(seat.prompt, rows[seat.number]) for seat in others]
             prefill(self.decoder, self.cache, new, held, self.scheduler.max_num_batched_tokens)
-        slots, requests, unread, places = [], [], [], []
+        slots, requests, unread, places = list[int](), [], [], []
         for seat in started:
             assert seat.job
             own = seat.job.requests

@@ -27,7 +27,7 @@ class SchedulerConfig:
 
 
 CPU_SCHEDULER = SchedulerConfig(
-    max_num_batched_tokens=2048, max_rollouts=512, steps_per_rebuild=4, steps_per_sync=1, min_dropped=1
+    max_num_batched_tokens=2048, max_rollouts=512, steps_per_rebuild=8, steps_per_sync=1, min_dropped=1
 )
 GPU_SCHEDULER = SchedulerConfig(
     max_num_batched_tokens=8192, max_rollouts=2048, steps_per_rebuild=40, steps_per_sync=4, min_dropped=128

@@ -29,7 +29,7 @@ class RolloutBuffer:
         self._integers = torch.zeros(5, slots, dtype=torch.long, device=device)
         self.cursor, self.steps, self.keys, self.min_steps, self.max_steps = self._integers
         """The cursor is the index in the buffer of the input to feed next."""
-        self.noise_scales = torch.zeros(slots, device=device)
+        self.noise_scales, self._is_noisy = torch.zeros(slots, device=device), False
         self.labels = torch.zeros(slots, len(settings.readout_ids), device=device)
         self.ended = torch.zeros(slots, dtype=torch.bool, device=device)
         self.done = ~self.ended
@@ -44,6 +44,7 @@ class RolloutBuffer:
         integers, slots = torch.tensor(rows, device=self.device).T, slots.to(self.device)
         self._integers[:, slots], self.done[slots] = integers[:-1], False
         scales = [each.noise_scale for each in requests]
+        self._is_noisy = self._is_noisy or any(scales)
         self.noise_scales[slots] = torch.tensor(scales, dtype=torch.float32, device=self.device)
         self.token_ids[slots, 0], self.weights[slots, 0] = integers[-1, :, None], self._one_token
         if given := [each.prefix[: each.max_steps] for each in requests if each.prefix]:
@@ -64,7 +65,7 @@ class RolloutBuffer:
             logits,
             self.keys[live],
             steps,
-            self.noise_scales[live],
+            self.noise_scales[live] if self._is_noisy else None,
             top_k=settings.top_k,
             end_id=settings.end_id,
             explicit=settings.reasoning == "explicit",

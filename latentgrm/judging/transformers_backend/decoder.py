@@ -78,7 +78,7 @@ def compiled(modules: Iterable[Any]) -> Iterator[None]:
     plain = [module for module in modules if "forward" not in vars(module)]
     try:
         for module in plain:
-            vars(module)["forward"] = MethodType(_compiled_forward(type(module)), module)
+            vars(module)["forward"] = MethodType(_compiled_forward(module.__class__), module)
         # Each stage, and each half of Stage 1, is another variant of the same code.
         with torch._dynamo.config.patch(recompile_limit=32) if plain else nullcontext():
             yield

@@ -44,9 +44,9 @@ def _read(decoder: Decoder, cache: KVCache, chunk: list[Placed], known: list[Pla
     is_token, is_own = np.arange(longest) < lengths[:, None], sources == rows[:, None]
     (fresh, columns), (copied, copied_columns) = (is_token & is_own).nonzero(), (~is_own).nonzero()
     copies = np.stack([rows[copied], copied_columns, sources[copied, copied_columns]])
-    ids, row_ids, row, column, copy_cells = (
+    ids, row_ids, index_in_chunk, column, copy_cells = (
         upload(torch.from_numpy(np.ascontiguousarray(each)), decoder.device)
         for each in (token_ids[fresh, columns], rows, fresh, columns, copies)
     )
-    forward_pass = PrefillPass(cache, row_ids, longest, longest, row, column, column, copy_cells)
+    forward_pass = PrefillPass(cache, row_ids, longest, longest, index_in_chunk, column, column, copy_cells)
     decoder.prefill(decoder.embed(ids), column, forward_pass)

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from latentgrm.errors import InputError, ItemError, T, all_or_raise, attempt
 from latentgrm.generation.vllm_environment import start_engine
-from latentgrm.judging.plan import ENGINE_WINDOW, Plan, Progress, RolloutRequest
+from latentgrm.judging.plan import Plan, Progress, RolloutRequest
 from latentgrm.judging.vllm_backend.requests import (
     Capacity,
     by_prompt,
@@ -23,8 +23,6 @@ from latentgrm.protocol import JudgeSettings
 
 class VllmBackend:
     """Each plan goes on as soon as its own round is done, while its prompts are still in the prefix cache."""
-
-    window = ENGINE_WINDOW
 
     def __init__(self, llm: Any, settings: JudgeSettings) -> None:
         self.llm, self.settings = llm, settings
