@@ -66,7 +66,7 @@ def test_without_a_file_it_takes_the_runs_own_pairs(bench):
         (["--plot", "pairs.jsonl"], "must end in one of"),
         (["--plot", "photo.png"], "photo.png"),
         (["-o", "pairs.jsonl"], "pairs.jsonl"),
-        ([], "pairs.jsonl, line 2"),
+        ([], "pairs.jsonl, row 2"),
     ],
 )
 def test_bad_input_is_named_and_nothing_is_replaced(bench, words, cause):

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -67,6 +68,28 @@ def test_the_thought_that_is_read_saw_response_a_first(explainer):
         (verdict,) = explainer.judge.compare_many([row], trajectories=True)
         (own,) = (thought for thought in verdict.thoughts if not thought.swapped)
         assert explanation.thought.token_ids[:2].tolist() == own.token_ids
+
+
+def test_a_verdict_from_the_other_order_alone_is_explained_in_this_one_and_says_so(run, tmp_path):
+    explainer = Explainer.from_pretrained(run)
+    encoder, one_order = explainer.judge.source.encoder, (EarlyExit(2, 0.0, one_order=True),)
+    encoder.settings = replace(encoder.settings, calibration=replace(AT_ONCE, early_exits=one_order))
+    pair = parse_pair(ROWS[0])
+    direct, other = sorted(
+        explainer.explain_many([pair, pair.swapped()]),
+        key=lambda each: each.steps_after_verdict - len(each.thought),
+    )
+    assert (len(direct.thought) - direct.steps_after_verdict, other.steps_after_verdict) == (
+        2,
+        len(other.thought),
+    )
+    assert torch.equal(
+        other.thought.token_ids,
+        explainer.explain_many([other.pair], early_stop=False, votes=1)[0].thought.token_ids,
+    )
+    for explanation in (direct, other):
+        explainer.write_page(page := tmp_path / "page.html", [explanation])
+        assert ("in the other order" in page.read_text()) == (explanation is other)
 
 
 def test_a_response_without_an_answer_loses_and_is_still_explained(explainer):

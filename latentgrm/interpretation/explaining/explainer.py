@@ -353,7 +353,8 @@ class Explainer:
 def _rollout_to_read(verdict: Verdict) -> SavedRollout:
     """The first that saw response A first, since the text names the responses by their places.
 
-    Among several, the first on the verdict's side. Identical responses tie without a rollout.
+    Among several, the first on the verdict's side. Identical responses tie without a rollout, and a sure
+    judge may have read the other order alone.
     """
     in_order = [rollout for rollout in verdict.thoughts or () if not rollout.swapped]
     agreeing = [rollout for rollout in in_order if (rollout.log_odds > 0) == (leaning(verdict) > 0.5)]
