@@ -1,7 +1,7 @@
 """The vLLM plugin. It edits none of vLLM's files, and acts only on a model that is a LatentGRM judge.
 
 A latent request passes through `admission` in the front end, `scheduler` in the engine core, and `worker`
-on each device, where `attention` lets votes share the reading of their prompt. `routes` adds
+on each device, where `votes` share the reading of their prompt. `routes` adds
 `/v1/judge`, `/v1/grade` and the like to the server.
 """
 

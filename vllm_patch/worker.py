@@ -18,10 +18,10 @@ from latentgrm.errors import InputError
 from latentgrm.latent import upload
 from latentgrm.protocol import JudgeSettings
 from vllm_patch import is_judge
-from vllm_patch.attention import share_prompts
 from vllm_patch.state import RolloutState
 from vllm_patch.table import NEVER, RolloutTable, widen
-from vllm_patch.votes import FEWEST_ROWS, VoteGroups
+from vllm_patch.votes.groups import FEWEST_ROWS, VoteGroups
+from vllm_patch.votes.layers import share_prompts
 
 _MIX_ROWS = 512
 """Latents mixed at once. Each gathers K embeddings, in memory that vLLM's profiling run does not count."""

@@ -329,3 +329,10 @@ def test_prompts_are_shown_as_they_are_read_and_without_weights(random_judge, tm
         assert request.prompt[1:-1] == tuple(scripted.source.encoder.encode_text(row["prompt"]))
     file.write_text(json.dumps(ROWS[0] | {"rubric": None}))
     assert show() == (2, []) and "writes it when" in show("--rubric-model", "not/opened")[1][0]["prompt"]
+
+
+def test_the_weights_are_hashed_only_for_a_file_that_can_be_resumed(judge, monkeypatch):
+    hashed = []
+    monkeypatch.setattr("latentgrm.jobs.judge.judge_identity", lambda model: hashed.append(model) or "a-b")
+    assert (judge(), hashed) == (0, [])
+    assert (judge(to_file=True), hashed) == (0, [str(judge.model)])

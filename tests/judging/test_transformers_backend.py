@@ -228,7 +228,7 @@ def test_a_length_that_rescales_positions_is_refused():
 
 
 def test_verdicts_of_several_rounds_match_the_plain_ones(tokenizer, monkeypatch):
-    exits = EarlyExit(0, 1.0, one_order=True), EarlyExit(1, 0.5), EarlyExit(2, 0.3)
+    exits = EarlyExit(0, 2.5, one_order=True), EarlyExit(1, 0.15), EarlyExit(2, 0.1)
     calibration = Calibration(exits, vote_margin=0.1, familiarity=Familiarity())
     model, settings = random_backbone(), task_settings(max_steps=4, calibration=calibration)
     records = list(task.generate_records(24, seed=1))
@@ -239,7 +239,7 @@ def test_verdicts_of_several_rounds_match_the_plain_ones(tokenizer, monkeypatch)
         )
         for backend in (TransformersBackend, PlainBackend)
     )
-    assert moves and len({verdict.latent_steps for verdict in plain}) > 1
+    assert moves and {verdict.rollouts for verdict in plain} == {1, 2, 6}
     for verdict, expected in zip(fast, plain, strict=True):
         assert verdict == replace(expected, p_a=pytest.approx(expected.p_a, abs=1e-4))
 

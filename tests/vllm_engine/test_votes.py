@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from vllm_patch.votes import VoteGroups, attend_in_groups, group_votes
+from vllm_patch.votes.groups import VoteGroups, attend_in_groups, group_votes
 
 BLOCK, WIDTH, HEADS, SIZE = 16, 12, (8, 2), 64
 

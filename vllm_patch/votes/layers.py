@@ -1,4 +1,4 @@
-"""Put `votes.attend_in_groups` into the layers that run on FlashAttention 3."""
+"""Put `attend_in_groups` into the layers that run on FlashAttention 3."""
 
 from functools import partial
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import CUDAGraphMode
 
-from vllm_patch.votes import attend_in_groups
+from vllm_patch.votes.groups import attend_in_groups
 
 
 def share_prompts(config: Any) -> bool:

@@ -1,0 +1,1 @@
+"""The votes on a prompt read its keys and values once."""
