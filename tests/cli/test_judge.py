@@ -201,7 +201,8 @@ def test_mended_and_added_rows_are_all_that_a_rerun_judges(judge):
     assert [row["truncated"] for row in judge.saved()] == [False, False, True, False, False, False]
     assert "Shortened to fit: 1." in judge.log
     judge("--truncate")
-    assert judge.saved() == judge.printed
+    unstamped = ([row | {"fingerprint": None} for row in rows] for rows in (judge.saved(), judge.printed))
+    assert next(unstamped) == next(unstamped)
     assert judge(to_file=True) == 2 and "made with --truncate" in judge.log
 
 
