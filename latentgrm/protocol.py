@@ -254,6 +254,16 @@ class JudgeOptions:
     """Shorten an over-long pair and mark its verdict, in place of refusing it."""
     trajectories: bool = False
     """Return the rollouts behind each verdict, as `Verdict.thoughts`."""
+    both_orders: bool | None = None
+    """Whether an early exit needs the second order to agree. By default only in `for_scores`."""
+
+    def for_scores(self) -> "JudgeOptions":
+        """For rankings and rewards. Equally good responses are common there, and one order hides a tie."""
+        return replace(self, both_orders=self.both_orders is not False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Saved results hold digests of it, so `both_orders` appears only if it is set."""
+        return {name: value for name, value in vars(self).items() if (name, value) != ("both_orders", None)}
 
     def __post_init__(self) -> None:
         if self.protocol not in ("adaptive", "paper"):

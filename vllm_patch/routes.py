@@ -128,7 +128,7 @@ async def _answer_rows(
 @load_aware_call
 async def rank(body: RankRequest, raw_request: Request) -> Response:
     """A score for each response, and the comparisons that the scores come from."""
-    service, options = service_of(raw_request), options_of(body)
+    service, options = service_of(raw_request), options_of(body).for_scores()
 
     def prepare() -> tuple[list[str], Ranking]:
         row = {"instruction": body.instruction, "rubric": body.rubric, **body.columns}

@@ -89,6 +89,11 @@ def _add_voting_arguments(parser: argparse.ArgumentParser) -> None:
         default=JudgeOptions.votes,
         help="the most rollouts in each order (default: %(default)s)",
     )
+    voting.add_argument(
+        "--both-orders",
+        action=argparse.BooleanOptionalAction,
+        help="an early exit needs the second order to agree, so that ties show (default: only in select)",
+    )
     voting.add_argument("--seed", type=int, default=JudgeOptions.seed, help="of the votes' noise")
 
 

@@ -107,13 +107,19 @@ def matchup(group: Group, first: int, second: int) -> Pair:
     return group.pair(answer_of(group.candidates[first]), answer_of(group.candidates[second]))
 
 
+def compare_for_scores(judge: PairJudge, pairs: Sequence[Pair]) -> Sequence[Verdict]:
+    return getattr(judge, "compare_for_scores", judge.compare_many)(pairs)
+
+
 def preferences(judge: Compare, pairs: Iterable[Pair], spread: Spread) -> dict[Pair, Preference]:
     """The probability that A is better, for the pairs and their mirror images. Each is judged once."""
     check_labels(getattr(judge, "description", None), compares=True)
 
     def work(share: Sequence[Pair]) -> list[Preference]:
         if isinstance(judge, PairJudge):
-            return [Preference(verdict.p_a, verdict.unfamiliar) for verdict in judge.compare_many(share)]
+            return [
+                Preference(verdict.p_a, verdict.unfamiliar) for verdict in compare_for_scores(judge, share)
+            ]
         return [Preference(0.5 + (ask(judge, pair) - ask(judge, pair.swapped())) / 2) for pair in share]
 
     def ask(function: Callable[[str, str, str], float], pair: Pair) -> float:

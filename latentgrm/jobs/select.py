@@ -39,6 +39,7 @@ class _CachingJudge:
     """Keeps each verdict, grade or fault, so that none is made again when a batch's rows are taken apart."""
 
     def __init__(self, judge: LatentJudge) -> None:
+        judge.options = judge.options.for_scores()
         self._judge, self.options, self.description = judge, judge.options, judge.description
         self.fault_of = judge.fault_of
         self.results: dict[tuple[LatentJudge, Pair], Any] = {}

@@ -128,6 +128,10 @@ class LatentJudge:
         pairs = self.with_rubrics(given, **options)
         return _show_rubrics(self.source.decide(pairs, replace(self.options, **options)), given, pairs)
 
+    def compare_for_scores(self, records: Iterable[PairLike], **options: Any) -> list[Verdict]:
+        """`compare_many` as rankings and rewards need it: see `JudgeOptions.for_scores`."""
+        return self.compare_many(records, **vars(replace(self.options, **options).for_scores()))
+
     def compare_each(self, records: Iterable[PairLike], **options: Any) -> list[Verdict | InputError]:
         """Like `compare_many`, but an unfit record gets its error, and the others their verdicts."""
         decide = partial(self.source.decide_each, options=replace(self.options, **options))
@@ -184,7 +188,7 @@ class LatentJudge:
         row, chosen = _row(instruction, rubric, columns), replace(self.options, **options)
         ranking = plan_ranking(row, responses, self.description, chosen, all_pairs)
         ranking.check_later_rounds(partial(self.fault_of, **options))
-        (verdicts,) = play([ranking], partial(self.compare_many, **options))
+        (verdicts,) = play([ranking], partial(self.compare_for_scores, **options))
         return ranking.scores(verdicts)
 
     @cached_property
@@ -244,7 +248,7 @@ class LatentJudge:
         description = await asyncio.to_thread(getattr, self, "description")
         ranking = plan_ranking(row, responses, description, chosen, all_pairs)
         await asyncio.to_thread(ranking.check_later_rounds, partial(self.fault_of, **options))
-        return ranking.scores(await aplay(ranking, partial(self.acompare_many, **options)))
+        return ranking.scores(await aplay(ranking, partial(self.acompare_many, **vars(chosen.for_scores()))))
 
     def _parse_each(self, records: Iterable[PairLike]) -> list[Pair | InputError]:
         if isinstance(records, str | Mapping):

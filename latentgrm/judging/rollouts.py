@@ -100,8 +100,8 @@ class Rollouts:
     def exit_scale(self, otherwise: float = 1.0, one_order: bool = False) -> float:
         """That of the early exit at which the rollouts were cut, if they were."""
         cut_at = {len(rollout.trajectory) for rollout in self.rollouts if not rollout.ended}
-        taken = (each for each in self._early_exits if each.steps in cut_at and each.one_order == one_order)
-        return next((early.scale for early in taken), otherwise)
+        scales = {each.one_order: each.scale for each in self._early_exits if each.steps in cut_at}
+        return scales.get(one_order, scales.get(True, otherwise))
 
     def is_swapped(self, index: int) -> bool:
         return False

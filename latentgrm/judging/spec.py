@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -103,7 +103,7 @@ class JudgeSpec:
         """Of what decides a verdict. Memory limits, devices and `truncate` may change between runs."""
         keywords = self.backend_keywords()
         numerics = [self.backend, keywords.get("dtype", "auto"), keywords.get("quantization")]
-        return short_digest([asdict(replace(self.options, truncate=False)), numerics])
+        return short_digest([replace(self.options, truncate=False).to_dict(), numerics])
 
     def check_truncation(self, earlier: Mapping[str, Any], place: object) -> None:
         """A run may add `truncate` to an earlier one's results, but not drop it."""

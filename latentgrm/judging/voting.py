@@ -19,10 +19,11 @@ from latentgrm.judging.pooling import (
     margin,
     mean_logits,
     softmax,
+    support,
     verdict_of,
 )
 from latentgrm.judging.rollouts import Rollouts, encode_pair, marks_of, step_cap, usable_exits
-from latentgrm.protocol import JudgeOptions, JudgeSettings, Pair, Verdict, draw_key
+from latentgrm.protocol import EarlyExit, JudgeOptions, JudgeSettings, Pair, Verdict, draw_key
 
 if TYPE_CHECKING:  # A server's client imports this module, and needs no torch.
     from latentgrm.latent import Trajectory
@@ -69,7 +70,7 @@ def likely_pairs(pair: Pair, settings: JudgeSettings, options: JudgeOptions) -> 
 
 
 def _may_skip_an_order(settings: JudgeSettings, options: JudgeOptions) -> bool:
-    return any(early.one_order for early in usable_exits(settings, options))
+    return not options.both_orders and any(early.one_order for early in usable_exits(settings, options))
 
 
 def check_pair(pair: Pair, encoder: PromptEncoder, options: JudgeOptions) -> None:
@@ -174,10 +175,11 @@ class _Voting(Rollouts):
             return self._verdict(None)
         known = self.prompts
         for one_order in (True, False):
-            self.prompts = known[:1] if one_order else every_prompt() if every_prompt else known
+            is_alone = one_order and not self.options.both_orders
+            self.prompts = known[:1] if is_alone else every_prompt() if every_prompt else known
             for early_exit in (each for each in self.exits_to_try() if each.one_order == one_order):
                 yield from self.think_until(early_exit.steps)
-                if margin(mean_logits(self._logits())) >= early_exit.margin:
+                if self._is_sure(early_exit):
                     return self._verdict(self._calibrated_mean())
         yield from self.think_until(self.max_steps)
         if self.votes > 1 and margin(mean_logits(self._logits())) < self.vote_margin:
@@ -194,6 +196,12 @@ class _Voting(Rollouts):
         ]
         is_paper = self.options.protocol == "paper"
         return self._verdict(majority_logits(self._logits()) if is_paper else self._calibrated_mean())
+
+    def _is_sure(self, early_exit: EarlyExit) -> bool:
+        """An exit's margin was tested on the first order, or on the mean. A second order can only object."""
+        rows = self._logits()
+        tested = rows[0] if early_exit.one_order else mean_logits(rows)
+        return min(margin(tested), support(mean_logits(rows), tested.index(max(tested)))) >= early_exit.margin
 
     def _calibrated_mean(self) -> Logits:
         scale = self.exit_scale(one_order=self.settings.labels.is_pairwise and len(self.rollouts) == 1)

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from latentgrm.consensus.method import Group, Method, Selection, Spread, here, require
-from latentgrm.consensus.signals import Grader, PairJudge
+from latentgrm.consensus.signals import Grader, PairJudge, compare_for_scores
 from latentgrm.data.prompt.answers import answer_of
 from latentgrm.data.traces.weights import weigh_rubric
 from latentgrm.description import ONE_RESPONSE, JudgeDescription
@@ -50,7 +50,7 @@ class JudgeRanking(Method):
         return ranking_of(group.pair("", ""), group.candidates, self.description, options, self.all_pairs)
 
     def _read(self, pairs: Sequence[Pair]) -> Sequence[Any]:
-        return self.judge.compare_many(pairs)
+        return compare_for_scores(self.judge, pairs)
 
     def _details(self, ranking: Any, verdicts: Sequence[Any], scores: list[float]) -> dict[str, float]:
         details: dict[str, float] = {"comparisons": len(verdicts)}

@@ -34,7 +34,9 @@ class TrainingJudge:
             raise InputError(f"the judge is open already, so {min(self._backend_options)!r} cannot apply")
         # Responses that overflow are found beforehand. This spares the run a pair that is one token over.
         voting["truncate"] = True
-        self.options = replace(self._opened.options if self._opened else JudgeOptions(), **voting)
+        self.options = replace(
+            self._opened.options if self._opened else JudgeOptions(), **voting
+        ).for_scores()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": self._given if isinstance(self._given, LatentJudge) else None}

@@ -1,14 +1,18 @@
+import asyncio
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from latentgrm import LatentJudge
+from latentgrm.consensus import Group
 from latentgrm.data import task
 from latentgrm.data.records import parse_record
 from latentgrm.evaluation.scoring import wilson_interval
 from latentgrm.judging.calibration import calibrate, choose_exits, choose_vote_margin, fit_scale
-from latentgrm.protocol import Familiarity, Pair, draw_key
+from latentgrm.protocol import Calibration, EarlyExit, Familiarity, Pair, draw_key
+from latentgrm.rewards import JudgeReward
+from latentgrm.rewards.judge_ranking import JudgeRanking
 from tests.judging.scripted import larger_number, scripted_judge
 
 CANDIDATES = [0, 4, 8, 12]
@@ -113,6 +117,22 @@ def test_the_second_order_is_read_only_where_position_could_decide(bias, orders)
     assert [each.p_a for each in replayed] == pytest.approx([each.p_a for each in verdicts])
     assert {each.rollouts for each in judge.compare_many(rows, early_stop=False, votes=1)} == {2}
     assert judge.compare("Pick.", "7", "7", "Big.").p_a == 0.5
+
+
+def test_rankings_and_rewards_see_the_tie_that_one_order_would_hide():
+    """A sure judge that prefers whichever of two equals it is shown first."""
+    calibration = Calibration((EarlyExit(2, 3.0, one_order=True),), 0.0, Familiarity())
+    judge = scripted_judge(lambda *asked: 5 * larger_number(*asked) or 9.0, calibration=calibration)
+    equals, unequals = ("Pick.", "2", "2.0", "Big."), ("Pick.", "2", "1", "Big.")
+    assert abs(judge.compare(*equals).p_a - 0.5) > 0.49
+    tied, clear = (judge.compare(*pair, both_orders=True) for pair in (equals, unequals))
+    assert (tied.p_a, tied.latent_steps, clear.winner, clear.latent_steps) == (0.5, 12, "A", 4)
+    group = Group(["2", "2.0"], "Pick.", "Big.")
+    assert judge.rank("Pick.", group.candidates, "Big.") == [0.5, 0.5]
+    assert asyncio.run(judge.arank("Pick.", group.candidates, "Big.")) == [0.5, 0.5]
+    assert JudgeRanking(judge).select_many([group])[0].scores == [0.5, 0.5]
+    assert JudgeReward(judge, rubric="Big.", group_size=2)(["Pick."] * 2, group.candidates) == [0.5, 0.5]
+    assert max(judge.rank("Pick.", group.candidates, "Big.", both_orders=False)) > 0.9
 
 
 def test_votes_are_tried_only_where_they_could_help():

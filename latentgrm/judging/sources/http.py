@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -166,7 +166,7 @@ class HttpSource:
 
     async def _judge_part(self, pairs: Sequence[Pair], options: JudgeOptions) -> list[Verdict | InputError]:
         async with self._session()[1]:
-            body = json.dumps({self._rows: list(map(_row, pairs)), "partial": True, **asdict(options)})
+            body = json.dumps({self._rows: list(map(_row, pairs)), "partial": True, **options.to_dict()})
             response = await self._request("POST", self._route, body)
         self._latest_identity = response.headers.get(IDENTITY_HEADER)
         try:
