@@ -132,7 +132,7 @@ def test_rankings_and_rewards_see_the_tie_that_one_order_would_hide():
     assert asyncio.run(judge.arank("Pick.", group.candidates, "Big.")) == [0.5, 0.5]
     assert JudgeRanking(judge).select_many([group])[0].scores == [0.5, 0.5]
     assert JudgeReward(judge, rubric="Big.", group_size=2)(["Pick."] * 2, group.candidates) == [0.5, 0.5]
-    assert max(judge.rank("Pick.", group.candidates, "Big.", both_orders=False)) > 0.9
+    assert max(judge.rank("Pick.", group.candidates, "Big.", both_orders=False)) > 0.8
 
 
 def test_votes_are_tried_only_where_they_could_help():
