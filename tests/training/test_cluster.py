@@ -100,7 +100,10 @@ def assert_same_training(run, expected, stages=TRAINED, tolerance=1e-4):
 
 
 def test_ddp_trains_as_one_process_does(alone, tmp_path):
-    launch("ddp", "latentgrm", "train", alone[0], "--output_dir", tmp_path)
+    """Its steps are regrouped by tokens, so that the ranks make different numbers of passes."""
+    launch(
+        "ddp", "latentgrm", "train", alone[0], "--output_dir", tmp_path, "--trainer.max_pass_tokens", "200"
+    )
     assert_same_training(tmp_path, alone[1])
 
 

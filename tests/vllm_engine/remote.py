@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -11,6 +12,8 @@ import torch
 
 from latentgrm.judging.plan import single_round
 from latentgrm.judging.vllm_backend.requests import from_engine, to_engine
+from tests.vllm_engine.test_votes import flash_by_definition, merge_by_definition
+from vllm_patch.votes.groups import attend_in_groups
 
 
 def compare_many(judge, records, options):
@@ -56,6 +59,38 @@ def with_preemption(judge, period, function, *args):
 
     with patch.object(engine, "step", preempt_and_step):
         return function(judge, *args)
+
+
+def with_votes_in_groups(judge, function, *args):
+    """Run `function` with the grouped attention of a GPU, on plain kernels. Count the steps that used it."""
+    from vllm.v1.attention.backends.cpu_attn import ops
+
+    executor = judge.source.backend.llm.llm_engine.engine_core.engine_core.model_executor
+    state, batches = executor.driver_worker.worker.model_runner.model_state, []
+    prepare, attend = state.prepare_attn, ops.cpu_attention_with_kv_cache
+
+    def prepare_and_keep(*args, **kwargs):
+        by_layer = prepare(*args, **kwargs)
+        batches.append(SimpleNamespace(**vars(next(iter(by_layer.values()))), max_num_splits=1))
+        return by_layer
+
+    def attend_either_way(query, key_cache, value_cache, output, **others):
+        if not getattr(batches[-1], "shared_prompts", None):
+            return attend(query, key_cache, value_cache, output, **others)
+        flash = partial(flash_by_definition, k=key_cache.transpose(1, 2), v=value_cache.transpose(1, 2))
+        return attend_in_groups(flash, merge_by_definition, query, output, batches[-1])
+
+    with (
+        patch.multiple(state, _shares_prompts=True, prepare_attn=prepare_and_keep),
+        patch.object(ops, "cpu_attention_with_kv_cache", attend_either_way),
+        patch("vllm_patch.worker.FEWEST_ROWS", 2),
+    ):
+        result, counters = function(judge, *args)
+    grouped = [batch for batch in batches if getattr(batch, "shared_prompts", None)]
+    return result, counters | {
+        "grouped": len(grouped),
+        "with_prefill": sum(each.max_query_len > 1 for each in grouped),
+    }
 
 
 def unfinished_after_interrupt(judge, requests):

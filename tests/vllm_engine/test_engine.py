@@ -53,6 +53,15 @@ def test_preempted_rollouts_resume_with_their_latents(check, settings):
     assert counters["vllm:num_preemptions"] >= 3
 
 
+def test_votes_that_read_their_prompt_together_match_transformers(engine, awkward_judge, settings):
+    votes = [replace(each, prompt=each.prompt * 2) for each in crowding_requests(settings)]  # Past a block.
+    requests = [*votes, *varied_requests(settings, 30)]
+    _, counters = check_rollouts(
+        lambda *call: engine(remote.with_votes_in_groups, *call), *awkward_judge[1:], requests
+    )
+    assert counters["grouped"] > 20 and counters["with_prefill"] and counters["vllm:num_preemptions"]
+
+
 def test_resuming_at_any_step_changes_nothing(engine, awkward_judge, settings):
     """The cache is emptied under the rollout each time: in mid-thought, and among the closing tokens."""
     request = RolloutRequest(prompt=random_prompt(14, 0), min_steps=4, max_steps=4, noise_scale=1.0)

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from latentgrm import InputError, LatentJudge
+from latentgrm.cli import main
 from latentgrm.data.prompt.encoder import PromptEncoder
 from latentgrm.data.records import parse_pair
 from latentgrm.data.task import generate_records
@@ -21,6 +22,7 @@ from latentgrm.judging.plan import Rollout, RolloutRequest
 from latentgrm.latent import Trajectory
 from latentgrm.protocol import Verdict
 from tests.tiny import task_tokenizer
+from tests.training.helpers import write_rows
 from tests.vllm_engine import harness
 from tests.vllm_engine.harness import wait_until
 from tests.vllm_engine.parity import KNOWN, assert_matches_transformers, random_prompt
@@ -155,6 +157,16 @@ def test_rank(http, judge, offline):
         sides = responses[each["response_a"]], responses[each["response_b"]]
         verdict = offline.compare(PAIR["instruction"], *sides, PAIR["rubric"])
         assert each["verdict"]["p_a"] == pytest.approx(verdict.p_a, abs=1e-3)
+
+
+def test_bench_gives_each_method_its_own_pairs(server, tmp_path, capsys):
+    file = write_rows(tmp_path / "pairs.jsonl", RECORDS[:4])
+    flags = ["--methods", "in_full", "one_token", "scalar", "--backend-option", f"api_key={KEY}"]
+    before = server.metric("latentgrm:verdicts_total")
+    assert main(["bench", server.url, file, *flags, "--plot", str(tmp_path / "plot.png")]) == 0
+    rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [(row["method"], row["pairs"]) for row in rows] == [("in_full", 2), ("one_token", 2)]
+    assert server.metric("latentgrm:verdicts_total") - before == 4
 
 
 def test_metrics_count_the_work(server, judge):
@@ -321,6 +333,7 @@ BAD_REQUESTS = [
     ("completions", completion_with(latent=1, latent_max_steps=41), "at most 40 steps"),
     ("completions", completion_with(latent=1, latent_min_steps=2**63), "at most 40 steps"),
     ("completions", completion_with(latent=1, latent_noise_scale=math.nan), "latent_noise_scale"),
+    ("completions", completion_with(latent=1, latent_quiet=1), "latent_quiet"),
     ("completions", completion_with(latent=1, latent_noise_key=2**32), "latent_noise_key"),
     ("completions", completion_with(latent=1, latent_prefix_ids=[1] * 10), "10 values each"),
     (

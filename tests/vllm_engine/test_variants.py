@@ -1,5 +1,9 @@
 """Other engines than the default tests share. Each case starts its own."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -115,3 +119,14 @@ def test_a_data_parallel_server_uses_both_engines(awkward_judge, tmp_path):
         assert all(server.metric("vllm:generation_tokens_total", engine=engine) for engine in "01")
     expected = LatentJudge.from_pretrained(awkward_judge[0]).compare_many(records, **options)
     assert [each.p_a for each in verdicts] == pytest.approx([each.p_a for each in expected], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_bench_starts_a_stock_and_a_pooling_engine_beside_the_judges(awkward_judge, tmp_path):
+    command = [sys.executable, "-m", "latentgrm", "bench", awkward_judge[0], "--backend=vllm", "--pairs=2"]
+    command += ["--repeats=1", "--explicit-tokens=3", "--methods", "one_token", "scalar", "explicit_votes"]
+    lines = subprocess.check_output(
+        command, cwd=tmp_path, env=harness.cpu_environment(), text=True
+    ).splitlines()
+    steps = {row["method"]: row["steps_per_pair"] for row in map(json.loads, lines)}
+    assert steps == {"one_token": 0, "scalar": 0, "explicit_votes": 15}

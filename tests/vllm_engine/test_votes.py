@@ -23,8 +23,11 @@ def flash_by_definition(
         pairwise(cu_seqlens_q.tolist()), seqused_k, block_table, strict=True
     ):
         assert stop - first <= max_seqlen_q
-        keys, values = (each[blocks].flatten(0, 1)[:length].repeat_interleave(4, 1) for each in (k, v))
-        scores = torch.einsum("qhd,khd->hqk", q[first:stop], keys) / SIZE**0.5
+        keys, values = (
+            each[blocks].flatten(0, 1)[:length].repeat_interleave(q.shape[1] // k.shape[2], 1)
+            for each in (k, v)
+        )
+        scores = torch.einsum("qhd,khd->hqk", q[first:stop], keys) / q.shape[2] ** 0.5
         if causal:
             hidden = torch.ones_like(scores, dtype=torch.bool).triu(int(length) - (stop - first) + 1)
             scores = scores.masked_fill(hidden, -torch.inf)
