@@ -20,7 +20,8 @@ from latentgrm.speed.processes import in_new_process
 
 COMMANDS = {
     "chunk rows.jsonl --tokenizer {run}/judge --processes 1": 1000,
-    "judge {run}/judge rows.jsonl": 200,
+    "judge {run}/judge rows.jsonl": 2000,
+    "grade {run}/judge rows.jsonl --columns response=response_a,response_b=,judge=,winner=": 2000,
     "explain {run} rows.jsonl": 24,
     "probe {run}/judge rows.jsonl": 16,
     "evaluate {run}/judge --data rows.jsonl": 48,

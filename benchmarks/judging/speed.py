@@ -12,6 +12,7 @@ import random
 import sys
 from functools import cached_property, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -21,12 +22,25 @@ from torch.nn.attention import sdpa_kernel
 from benchmarks.common import SMOLLM2, parser_for, timed
 from benchmarks.judging import baselines
 from benchmarks.judging.plot import draw
-from benchmarks.judging.workload import PROMPT_TOKENS, VOTES, Workload, judge_forced, median_seconds, now
+from benchmarks.judging.workload import (
+    LATENT_STEPS,
+    PROMPT_TOKENS,
+    VOTES,
+    Workload,
+    judge_forced,
+    median_seconds,
+    now,
+)
+from latentgrm.data.writing import write_lines
+from latentgrm.jobs.base import JobOptions
+from latentgrm.jobs.judge import JudgeJob
+from latentgrm.judging.judge import LatentJudge
 from latentgrm.judging.plan import Plan
+from latentgrm.judging.spec import JudgeSpec
 from latentgrm.judging.transformers_backend.decoder import SDPA_KERNELS
-from latentgrm.protocol import Pair
+from latentgrm.protocol import JudgeOptions, Pair
 
-SECTIONS = ("methods", "votes", "lengths", "latency", "memory")
+SECTIONS = ("methods", "votes", "lengths", "command", "latency", "memory")
 Figures = dict[str, Any]
 
 
@@ -94,6 +108,28 @@ class Benchmark:
                 "prefill": self._engine_prefill(pairs, self.side_repeats),
             }
         return {"lengths": figures}
+
+    def command(self) -> Figures:
+        """The job behind `latentgrm judge` on mixed lengths, beside one call of as many tokens in even ones."""
+        count, draw = 1024 if self.on_gpu else 80, random.Random(0)
+        spreads = [draw.randint(0, 700) for _ in range(count // 2)]
+        lengths = draw.sample([PROMPT_TOKENS + sign * each for each in spreads for sign in (1, -1)], count)
+        options = JudgeOptions(
+            protocol="paper", early_stop=False, min_steps=LATENT_STEPS, max_steps=LATENT_STEPS
+        )
+        with TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text("{}")
+            write_lines(file := Path(folder, "pairs.jsonl"), map(Pair.to_dict, self.work.pairs(lengths)))
+            job = JudgeJob(JobOptions(str(file), output=f"{folder}/out.jsonl"), JudgeSpec(folder, options))
+            job.judge = LatentJudge(self.judge.source, options)
+            mixed = median_seconds(job.run, 1) / count
+        return {
+            "command": {
+                "pairs": count,
+                "mixed": mixed,
+                "even": self._latent(self.work.pairs([PROMPT_TOKENS] * count), 1),
+            }
+        }
 
     def latency(self) -> Figures:
         return {"single_pair": self._latent(self._side_pairs[:1], self.repeats)}

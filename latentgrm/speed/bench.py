@@ -26,7 +26,7 @@ MOST_PAIRS = 2048
 TOKENS_A_LATENT = 660 / 75
 """The paper's explicit and latent judges, for rows without a trace."""
 _FEWEST_PAIRS = 8
-_READ_SECONDS = {False: 0.5, True: 4.0}
+_READ_SECONDS = {False: 1.0, True: 4.0}
 """How long one read of all pairs must take, on a CPU and on a GPU, for start and end to count little."""
 
 
