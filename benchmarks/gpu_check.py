@@ -93,7 +93,10 @@ def list_parts(args: argparse.Namespace) -> dict[str, Part]:
     if on_gpu and find_spec("vllm") and not args.tiny:
         parts["replay_vllm"] = Part([*replay, "--backend", "vllm", *engine])
         parts["replay_fp8"] = Part([*parts["replay_vllm"].arguments, "--backend-option", "quantization=fp8"])
-        ways = ["--limit", "1000", "--ways", "bfloat16", "vllm", "fp8"]
+        sharing = ["--backend-option", 'additional_config={"share_votes": true}']
+        parts["replay_shared"] = Part([*parts["replay_vllm"].arguments, *sharing, "--methods", "paper"])
+        parts["host"] = Part(["-m", "benchmarks.judging.vllm_host", like[0]])
+        ways = ["--limit", "1000", "--ways", "bfloat16", "vllm", "fp8", "shared"]
         parts["flips"] = Part(["-m", "benchmarks.judging.flips", *trained, *ways, *engine])
     flags = ["--examples", "8", "--checkpointing"] if on_gpu and not args.tiny else ["--examples", "1"]
     parts["train_speed"] = Part(["-m", "benchmarks.training.speed", *model, *flags])

@@ -2,7 +2,7 @@
 
     python -m benchmarks.judging.flips JUDGE PAIRS [--limit N] [--ways NAME ...]
 
-`fp8` needs a GPU that has it.
+`fp8` needs a GPU that has it, and `shared`, which sets `share_votes`, a Hopper.
 """
 
 import json
@@ -24,6 +24,7 @@ WAYS: dict[str, dict[str, Any]] = {
     "one_by_one": {"dtype": "bfloat16"},
     "vllm": {"dtype": "bfloat16", "backend": "vllm"},
     "fp8": {"dtype": "bfloat16", "backend": "vllm", "quantization": "fp8"},
+    "shared": {"dtype": "bfloat16", "backend": "vllm", "additional_config": {"share_votes": True}},
 }
 PROTOCOLS = ("adaptive", "paper")
 

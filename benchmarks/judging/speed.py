@@ -12,6 +12,7 @@ import random
 import sys
 from functools import cached_property, partial
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -35,12 +36,14 @@ from latentgrm.data.writing import write_lines
 from latentgrm.jobs.base import JobOptions
 from latentgrm.jobs.judge import JudgeJob
 from latentgrm.judging.judge import LatentJudge
-from latentgrm.judging.plan import Plan
 from latentgrm.judging.spec import JudgeSpec
-from latentgrm.judging.transformers_backend.decoder import SDPA_KERNELS
+from latentgrm.judging.transformers_backend.attention import KVCache
+from latentgrm.judging.transformers_backend.batching import aligned
+from latentgrm.judging.transformers_backend.decoder import SDPA_KERNELS, Decoder
+from latentgrm.judging.transformers_backend.prefill import prefill
 from latentgrm.protocol import JudgeOptions, Pair
 
-SECTIONS = ("methods", "votes", "lengths", "command", "latency", "memory")
+SECTIONS = ("methods", "floor", "votes", "lengths", "command", "latency", "memory")
 Figures = dict[str, Any]
 
 
@@ -60,11 +63,15 @@ class Benchmark:
         return median_seconds(partial(judge_forced, self.judge, pairs, votes=votes), repeats) / len(pairs)
 
     def _engine_prefill(self, pairs: list[Pair], repeats: int) -> float:
-        """Plans without a round: the prompts, already tokenised, are read and nothing else is done."""
-        prompts, backend = [self.work.encoder.encode(pair) for pair in pairs], self.work.backend()
+        """The prompts, already tokenised, are read into a cache, and nothing else is done."""
+        backend = self.work.backend()
+        decoder = Decoder(self.work.model, backend.best_options(self.work.model)["compile"])
+        placed = [(self.work.encoder.encode(pair), row) for row, pair in enumerate(pairs)]
 
         def read() -> None:
-            backend.run([Plan((prompt,), 1, 0, (requests for requests in ())) for prompt in prompts])
+            cache = KVCache(len(placed), aligned(max(len(prompt) for prompt, _ in placed)))
+            with decoder.plugged_in():
+                prefill(decoder, cache, placed, [], backend.scheduler.max_num_batched_tokens)
 
         return median_seconds(read, repeats) / len(pairs)
 
@@ -90,6 +97,14 @@ class Benchmark:
             "extrapolated": ["explicit_generate", "explicit_shared"] if self.quick else [],
         }
 
+    def floor(self) -> Figures:
+        """Five votes over prefill alone, in turns, as the two are closer than a machine's moods."""
+        pairs = self.work.pairs([PROMPT_TOKENS] * self.count)
+        turns = [
+            (self._latent(pairs, 1), self._engine_prefill(pairs[: self.count // 4], 1)) for _ in range(3)
+        ]
+        return {"floor": {"seconds": turns, "ratio": median(latent / alone for latent, alone in turns)}}
+
     def votes(self) -> Figures:
         counts = range(1, 10, 2 if self.quick else 1)
         pairs = self.work.pairs([PROMPT_TOKENS] * self.count) if self.on_gpu else self._side_pairs
@@ -110,7 +125,7 @@ class Benchmark:
         return {"lengths": figures}
 
     def command(self) -> Figures:
-        """The job behind `latentgrm judge` on mixed lengths, beside one call of as many tokens in even ones."""
+        """The job behind `latentgrm judge` on mixed lengths, beside one call on even ones of that mean."""
         count, draw = 1024 if self.on_gpu else 80, random.Random(0)
         spreads = [draw.randint(0, 700) for _ in range(count // 2)]
         lengths = draw.sample([PROMPT_TOKENS + sign * each for each in spreads for sign in (1, -1)], count)

@@ -7,11 +7,14 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import CUDAGraphMode
 
+from latentgrm.errors import InputError
 from vllm_patch.votes.groups import attend_in_groups
 
 
 def share_prompts(config: Any) -> bool:
-    """Whether the engine's attention is of the plain kind that allows it. If not, it stays as it is."""
+    """Whether it was asked for. Attention of another kind than the plain one is refused."""
+    if not (isinstance(config.additional_config, dict) and config.additional_config.get("share_votes")):
+        return False
     layers = config.compilation_config.static_forward_context.values()
     impls = [layer.impl for layer in layers if hasattr(layer, "impl")]
     is_plain = all(
@@ -29,7 +32,10 @@ def share_prompts(config: Any) -> bool:
         or envs.VLLM_BATCH_INVARIANT
         or config.parallel_config.use_ubatching
     ):
-        return False
+        raise InputError(
+            "share_votes needs FlashAttention 3, a 16-bit cache and no sliding window, and goes with neither "
+            "batch invariance, micro-batches nor full CUDA graphs of prefills."
+        )
     for impl in impls:
         impl.forward = partial(_forward, impl, impl.forward)
     return True

@@ -24,6 +24,10 @@ def _prefers_products(grid: Tensor) -> bool:
 
 def _attend_by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     """All are [batch, length, size]."""
+    if (
+        keys.dtype != torch.float32
+    ):  # oneDNN copies a strided tensor itself, and slowly once it is transposed.
+        keys = keys.contiguous()
     return torch.baddbmm(mask, queries, keys.mT, alpha=scale).softmax(-1) @ values
 
 
@@ -61,6 +65,11 @@ class KVCache:
             self.tensors.append(states.new_zeros(self.rows, states.shape[1], self.columns, states.shape[2]))
         _put(self.tensors[index], row, column, states)
 
+    def columns_to_read(self, needed: int) -> int:
+        """Where a part of each row would be copied first, it is faster to read most of them whole."""
+        is_copied = bool(self.tensors) and _prefers_products(self.tensors[0])
+        return self.columns if is_copied and 3 * needed > 2 * self.columns else needed
+
     def copy_rows(self, targets: Tensor, sources: Tensor) -> None:
         for tensor in map(_in_words, self.tensors):
             tensor[targets] = tensor[sources]
@@ -88,7 +97,11 @@ class ForwardPass:
 
     def attend(self, layer: int, query: Tensor, scale: float, window: int | None) -> Tensor:
         """From queries [N, H * G, D] to outputs of that shape."""
-        keys, values = (each[self.rows, :, : self.columns] for each in self.cache.tensors[2 * layer :][:2])
+        held = (each[:, :, : self.columns] for each in self.cache.tensors[2 * layer :][:2])
+        rows = self.rows
+        keys, values = (
+            each[rows] if isinstance(rows, slice) else each.index_select(0, rows) for each in held
+        )
         query = query.unflatten(1, (keys.shape[1], -1))
         grid = query.new_zeros(*keys.shape[:2], self.num_queries, *query.shape[2:])  # [R, H, S, G, D]
         _put(grid, self.row, self.query_index, query)

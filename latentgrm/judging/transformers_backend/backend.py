@@ -168,7 +168,7 @@ class TransformersBackend:
         return (
             ENGINE_WINDOW
             if self.model.device.type != "cpu"
-            else min(max(64, 2**32 // self.model.num_parameters()), 1024)
+            else min(max(64, 2**34 // self.model.num_parameters()), 1024)
         )
 
     def check(self, plan: Plan[Any]) -> None:

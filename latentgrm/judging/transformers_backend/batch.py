@@ -139,7 +139,8 @@ class Batch:
         seat, sample = slots // self.shape.width, slots % self.shape.width
         rows = self._compact(seat)
         by_row = self.row_of_seat.argsort()[rows]
-        columns = aligned(int((self.starts[seat] + self.strides[seat] * limits).max()))
+        needed = aligned(int((self.starts[seat] + self.strides[seat] * limits).max()))
+        columns = self.cache.columns_to_read(needed)
         num_queries, has_votes = span * (int(sample.max()) + 1), bool(self.strides[seat].max() > 1)
         own = self.row_of_seat[seat], sample, sample * span + offset, self.starts[seat], self.strides[seat]
         row, sample, query_index, start, stride, starts, strides = (
