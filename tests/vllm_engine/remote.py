@@ -12,8 +12,6 @@ import torch
 
 from latentgrm.judging.plan import single_round
 from latentgrm.judging.vllm_backend.requests import from_engine, to_engine
-from tests.vllm_engine.test_votes import flash_by_definition, merge_by_definition
-from vllm_patch.votes.groups import attend_in_groups
 
 
 def compare_many(judge, records, options):
@@ -64,6 +62,9 @@ def with_preemption(judge, period, function, *args):
 def with_votes_in_groups(judge, function, *args):
     """Run `function` with the grouped attention of a GPU, on plain kernels. Count the steps that used it."""
     from vllm.v1.attention.backends.cpu_attn import ops
+
+    from tests.vllm_engine.test_votes import flash_by_definition, merge_by_definition
+    from vllm_patch.votes.groups import attend_in_groups
 
     executor = judge.source.backend.llm.llm_engine.engine_core.engine_core.model_executor
     state, batches = executor.driver_worker.worker.model_runner.model_state, []
