@@ -2,7 +2,7 @@
 
 Each version has a process of its own. Each phase runs for three epochs from the same weights, on the same
 steps and frontiers, with dropout off, so Stage 1's losses can be compared step by step. The plain version
-takes one example at a time, which spares it all padding. A short run first compiles, and is not timed.
+takes one example at a time, which spares it all padding. A first run, which compiles, is not timed.
 """
 
 import argparse
@@ -164,6 +164,8 @@ def stage2_flops(config: Any, data: Dataset) -> float:
 def measure(version: str, args: argparse.Namespace) -> dict[str, Any]:
     """Seconds and losses of each phase, and the peak memory above that of the imported libraries."""
     before, figures = peak_bytes(args.device), dict[str, Any](seconds={}, losses=[])
+    # The compiler may make other kernels for other lengths.
+    warm_up = (args.examples, 1.0) if args.compile or args.device == "cuda" else (2, 0.1)
     for phase in (*PHASES, "stage2"):
         work = Workload.load(args.model, args.device)
         work.model.to(getattr(torch, args.dtype))
@@ -171,7 +173,7 @@ def measure(version: str, args: argparse.Namespace) -> dict[str, Any]:
         rate = 10 if (version, phase) == ("ours", "stage2") else RATE
         few, data = (
             make_dataset(*size, work.model.config.vocab_size, rate)
-            for size in ((2, 0.1), (args.examples, 1.0))
+            for size in (warm_up, (args.examples, 1.0))
         )
         if phase == "stage2":
             few, data = (direct_targets(each, Surprise(each), work.settings) for each in (few, data))
