@@ -37,7 +37,7 @@ class Trajectory:
         )
 
 
-def pack_latents(token_ids: Any, weights: Any) -> bytes:
+def latents_to_bytes(token_ids: Any, weights: Any) -> bytes:
     """Arrays [N, K] as bytes, of which each step has the same number, so that steps join and cut as bytes."""
     return np.hstack(
         [np.asarray(token_ids, np.int32), np.asarray(weights, np.float32).view(np.int32)]
@@ -48,7 +48,7 @@ def packed_step_bytes(top_k: int) -> int:
     return 8 * top_k
 
 
-def unpack_latents(packed: bytes | bytearray, top_k: int) -> Trajectory:
+def latents_from_bytes(packed: bytes | bytearray, top_k: int) -> Trajectory:
     steps = np.frombuffer(packed, np.int32).reshape(-1, 2, top_k)
     token_ids, weights = steps[:, 0].astype(np.int64), steps[:, 1].view(np.float32).copy()
     return Trajectory(torch.from_numpy(token_ids), torch.from_numpy(weights))

@@ -8,12 +8,12 @@ from latentgrm.latent import (
     gumbel_noise,
     label_logits,
     latent_step,
+    latents_from_bytes,
+    latents_to_bytes,
     mix,
-    pack_latents,
     packed_step_bytes,
     should_stop,
     top_k_weights,
-    unpack_latents,
 )
 
 LOGITS = torch.tensor([0.0, 2.0, -9.0, 1.5, 1.0])
@@ -95,7 +95,7 @@ def test_the_search_by_blocks_finds_the_likeliest_tokens():
 
 def test_packed_latents_are_cut_and_joined_as_bytes():
     token_ids, weights = torch.arange(12).view(4, 3) * 2**27, torch.rand(4, 3)
-    packed = pack_latents(token_ids[:1], weights[:1]) + pack_latents(token_ids[1:], weights[1:])
-    rest = unpack_latents(packed[2 * packed_step_bytes(3) :], 3)
+    packed = latents_to_bytes(token_ids[:1], weights[:1]) + latents_to_bytes(token_ids[1:], weights[1:])
+    rest = latents_from_bytes(packed[2 * packed_step_bytes(3) :], 3)
     assert torch.equal(rest.token_ids, token_ids[2:]) and torch.equal(rest.weights, weights[2:])
-    assert len(unpack_latents(b"", 3)) == 0
+    assert len(latents_from_bytes(b"", 3)) == 0

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 
-from latentgrm.latent import pack_latents
+from latentgrm.latent import latents_to_bytes
 from latentgrm.protocol import JudgeSettings, draw_key
 from vllm_patch.state import RolloutState, filler_id
 
@@ -151,6 +151,6 @@ def _initial_state(
         )
     if max(ids, default=0) >= vocab_size:
         raise VLLMValidationError(f"latent_prefix_ids must be below the vocabulary's size, {vocab_size:,}.")
-    latents = pack_latents(np.reshape(ids, (-1, top_k)), np.reshape(weights, (-1, top_k))) if ids else b""
+    latents = latents_to_bytes(np.reshape(ids, (-1, top_k)), np.reshape(weights, (-1, top_k))) if ids else b""
     limits = arguments.latent_min_steps, max_steps, arguments.latent_noise_scale
     return RolloutState(start, *limits, bytearray(latents), bool(arguments.latent_quiet))

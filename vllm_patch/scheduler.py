@@ -11,7 +11,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from latentgrm.judging.vllm_backend.requests import QuietOutput
-from latentgrm.latent import pack_latents, packed_step_bytes
+from latentgrm.latent import latents_to_bytes, packed_step_bytes
 from latentgrm.protocol import JudgeSettings
 from vllm_patch.config import check_engine
 from vllm_patch.state import RolloutState
@@ -57,7 +57,7 @@ class LatentScheduler(Scheduler):
         self._step_rows = {request_id: row for row, request_id in enumerate(model_runner_output.req_ids)}
         if (rows := model_runner_output.logprobs) is not None:
             columns, self._step_logprobs = slice(1, 1 + self._settings.top_k), rows.logprobs
-            self._step_latents = pack_latents(
+            self._step_latents = latents_to_bytes(
                 rows.logprob_token_ids[:, columns], np.exp(rows.logprobs[:, columns])
             )
         by_client = super().update_from_output(scheduler_output, model_runner_output)

@@ -24,7 +24,7 @@ class RolloutState:
     max_steps: int
     noise_scale: float
     latents: bytearray
-    """The steps so far, from `pack_latents`."""
+    """The steps so far, from `latents_to_bytes`."""
     is_quiet: bool = False
     """Whether the request has one output, which carries the whole rollout."""
     ended: bool | None = None

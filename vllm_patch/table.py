@@ -14,10 +14,10 @@ from torch.nn.functional import logsigmoid
 from latentgrm.latent import (
     label_logits,
     latent_step,
+    latents_from_bytes,
     mix,
     packed_step_bytes,
     should_stop,
-    unpack_latents,
     upload,
 )
 from latentgrm.protocol import JudgeSettings
@@ -69,7 +69,7 @@ class RolloutTable:
         self._noise_scales[rows[:, 0]] = upload(torch.tensor(noise_scales, dtype=torch.float32), self.device)
         if places:
             slots, steps = upload(torch.tensor(places), self.device).unbind(1)
-            latents = unpack_latents(packed, self.settings.top_k)
+            latents = latents_from_bytes(packed, self.settings.top_k)
             self._token_ids[slots, steps] = upload(latents.token_ids.int(), self.device)
             self._weights[slots, steps] = upload(latents.weights, self.device)
 

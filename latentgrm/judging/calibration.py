@@ -17,6 +17,7 @@ from latentgrm.judging.familiarity import fit_familiarity
 from latentgrm.judging.grading import rubric_parts
 from latentgrm.judging.plan import Backend, Plan, Prompt, Rollout, RolloutRequest, shared_tokens
 from latentgrm.judging.pooling import centred, margin, mean_logits
+from latentgrm.judging.rollouts import in_orders
 from latentgrm.judging.voting import judged_text, orders_of, plan_verdict, shown_pairs
 from latentgrm.protocol import Calibration, EarlyExit, Familiarity, Grading, JudgeOptions, JudgeSettings, Pair
 
@@ -58,10 +59,7 @@ def calibrate(
     steps, settings = _candidate_steps(typical_steps), encoder.settings
     pairs = [_judged(record.pair) for record in records]
     orders = [orders_of(pair, settings, JudgeOptions()) for pair in pairs]
-    shown = [
-        [pair.swapped() if swapped else pair for swapped in own]
-        for pair, own in zip(pairs, orders, strict=True)
-    ]
+    shown = list(map(in_orders, pairs, orders))
     results, prompts = _read_along(shown, encoder, backend, steps)
     ways = [True, False] if settings.labels.is_pairwise else [False]
     candidates = [(one_order, count) for one_order in ways for count in [*steps, settings.max_steps]]

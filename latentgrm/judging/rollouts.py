@@ -15,13 +15,17 @@ from latentgrm.protocol import Calibration, EarlyExit, JudgeOptions, JudgeSettin
 _THINK_IN_FULL = Calibration(early_exits=(), vote_margin=math.inf)
 
 
+def in_orders(pair: Pair, orders: Sequence[bool]) -> list[Pair]:
+    return [pair.swapped() if swapped else pair for swapped in orders]
+
+
 def encode_pair(
     pair: Pair, orders: Sequence[bool], encoder: PromptEncoder, options: JudgeOptions
 ) -> tuple[Pair, tuple[Prompt, ...], dict[str, Any]]:
     """The pair as it is shown, its prompt in each order, and the result's fields that its text decides."""
 
     def encode(shown: Pair) -> tuple[Prompt, ...]:
-        return tuple(encoder.encode(shown.swapped() if swapped else shown) for swapped in orders)
+        return tuple(map(encoder.encode, in_orders(shown, orders)))
 
     try:
         shown, prompts = pair, encode(pair)

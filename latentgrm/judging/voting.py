@@ -22,7 +22,7 @@ from latentgrm.judging.pooling import (
     support,
     verdict_of,
 )
-from latentgrm.judging.rollouts import Rollouts, encode_pair, marks_of, step_cap, usable_exits
+from latentgrm.judging.rollouts import Rollouts, encode_pair, in_orders, marks_of, step_cap, usable_exits
 from latentgrm.protocol import EarlyExit, JudgeOptions, JudgeSettings, Pair, Verdict, draw_key
 
 if TYPE_CHECKING:  # A server's client imports this module, and needs no torch.
@@ -66,7 +66,7 @@ def likely_pairs(pair: Pair, settings: JudgeSettings, options: JudgeOptions) -> 
     """Those of `shown_pairs` that most verdicts read."""
     pair = judged_text(pair, options)
     orders = orders_of(pair, settings, options)[: 1 if _may_skip_an_order(settings, options) else None]
-    return [pair.swapped() if swapped else pair for swapped in orders]
+    return in_orders(pair, orders)
 
 
 def _may_skip_an_order(settings: JudgeSettings, options: JudgeOptions) -> bool:
@@ -103,7 +103,7 @@ def _plan_first_order(
         pair.response_b
     ):
         return None
-    first, second = (pair.swapped() if swapped else pair for swapped in orders)
+    first, second = in_orders(pair, orders)
     try:
         prompt = encoder.encode(first)
     except OverlongError:

@@ -16,6 +16,7 @@ from latentgrm.data.prompt.encoder import PromptEncoder
 from latentgrm.evaluation.controls import NOISE_FREE
 from latentgrm.judging.judge import LatentJudge
 from latentgrm.judging.plan import Prompt, RolloutRequest, single_round
+from latentgrm.judging.rollouts import in_orders
 from latentgrm.judging.transformers_backend import TransformersBackend
 from latentgrm.judging.transformers_backend.decoder import SDPA_KERNELS
 from latentgrm.judging.voting import judged_text
@@ -129,7 +130,7 @@ def vllm_scalar(encoder: PromptEncoder, llm: Any) -> dict[str, Method]:
 
 def _prompts(encoder: PromptEncoder, cases: Sequence[Case], orders: int = 1) -> list[Prompt]:
     pairs = (judged_text(case.pair, JudgeOptions()) for case in cases)
-    shown = [pair.swapped() if swapped else pair for pair in pairs for swapped in range(orders)]
+    shown = [each for pair in pairs for each in in_orders(pair, [False, True][:orders])]
     return list(map(encoder.ready_for(shown).encode, shown))
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from latentgrm.latent import pack_latents, upload
+from latentgrm.latent import latents_to_bytes, upload
 from latentgrm.protocol import JudgeSettings
 from vllm_patch.state import RolloutState
 from vllm_patch.table import RolloutTable
@@ -30,7 +30,7 @@ def loaded_table(reasoning, device):
         reasoning=reasoning, template="", max_steps=MAX_STEPS, max_prompt_tokens=START, **markers
     )
     table = RolloutTable(settings, SLOTS, torch.device(device))
-    given = bytearray(pack_latents([range(10)], [[0.1] * 10]))
+    given = bytearray(latents_to_bytes([range(10)], [[0.1] * 10]))
     states = [RolloutState(START - 1, slot % 4, 4 + slot % 9, slot % 2, given) for slot in range(SLOTS)]
     table.load({slot: (state, slot) if slot % 8 else None for slot, state in enumerate(states)})
     return table

@@ -24,9 +24,8 @@ def _prefers_products(grid: Tensor) -> bool:
 
 def _attend_by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     """All are [batch, length, size]."""
-    if (
-        keys.dtype != torch.float32
-    ):  # oneDNN copies a strided tensor itself, and slowly once it is transposed.
+    # oneDNN copies a strided tensor itself, and slowly once it is transposed.
+    if keys.dtype != torch.float32:
         keys = keys.contiguous()
     return torch.baddbmm(mask, queries, keys.mT, alpha=scale).softmax(-1) @ values
 

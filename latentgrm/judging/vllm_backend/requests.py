@@ -8,7 +8,7 @@ import numpy as np
 
 from latentgrm.data.prompt.encoder import OverlongError
 from latentgrm.judging.plan import Plan, Rollout, RolloutRequest
-from latentgrm.latent import unpack_latents
+from latentgrm.latent import latents_from_bytes
 from latentgrm.protocol import JudgeSettings
 
 
@@ -59,7 +59,7 @@ def from_engine(output: Any, settings: JudgeSettings) -> Rollout:
         raise RuntimeError(f"vLLM ended a rollout before its verdict, with reason {reason!r}")
     latents, ended, readout = QuietOutput(**output.kv_transfer_params)
     trajectory, logprobs = (
-        unpack_latents(latents, settings.top_k),
+        latents_from_bytes(latents, settings.top_k),
         np.array(readout[: len(settings.readout_ids)]),
     )
     if np.isnan(logprobs).any() or np.isnan(trajectory.weights.numpy()).any():
